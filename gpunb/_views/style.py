@@ -1,0 +1,24 @@
+"""Colours and number formats shared by all views."""
+
+import humanize
+
+#: Okabe and Ito's palette, which stays distinct with the common forms of colour blindness.
+PALETTE = ("#2a8fd0", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#c9bc1f")
+GREY = "#8a8f98"
+LIGHT_GREY = "#b9bdc4"
+
+_BOUND_SIGNS = {"exact": "", "lower": "≥ ", "upper": "≤ "}
+
+
+def color(index: int) -> str:
+    return PALETTE[index % len(PALETTE)]
+
+
+def size(nbytes: int | None, bound: str = "exact") -> str:
+    if nbytes is None:
+        return "unknown"
+    return _BOUND_SIGNS[bound] + humanize.naturalsize(nbytes, binary=True)
+
+
+def signed_size(nbytes: int) -> str:
+    return ("+" if nbytes > 0 else "") + size(nbytes)
