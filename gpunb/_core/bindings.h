@@ -1,0 +1,11 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace gpunb {
+
+void bind_ledger(nanobind::module_& module);
+void bind_numpy_tap(nanobind::module_& module);
+void bind_cupy_tap(nanobind::module_& module);
+
+}  // namespace gpunb

@@ -1,0 +1,209 @@
+#include "ledger/ledger.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace gpunb {
+
+PoolId Ledger::add_pool(DeviceId device_id, Bytes used, Bytes held) {
+  if (device_id >= devices_.size()) devices_.resize(device_id + 1);
+  for (Scope& scope : scopes_) {
+    scope.devices.resize(devices_.size());
+    scope.devices[device_id].start += used;
+    scope.devices[device_id].peak.bytes += used;
+  }
+  Device& device = devices_[device_id];
+  close_bucket(device);
+  pools_.push_back({device_id, 0, 0, 0, 0, used, {}});
+  device.pools.push_back(pools_.size() - 1);
+  change_pool(pools_.back(), used, held);
+  return device.pools.back();
+}
+
+bool Ledger::allocate(PoolId pool_id, uintptr_t key, Bytes size, Origin origin) {
+  if (pool_id >= pools_.size() || !key || !blocks_.insert({key, size, origin, cell_, pool_id})) return false;
+  Pool& pool = pools_[pool_id];
+  change_line(pool.device, origin.site, size);
+  change_pool(pool, size, pool.held);
+  return pool.used > pool.held;
+}
+
+std::optional<Block> Ledger::release(uintptr_t key) {
+  std::optional<Block> block = blocks_.remove(key);
+  if (!block) return block;
+  Pool& pool = pools_[block->pool];
+  change_line(pool.device, block->origin.site, -block->size);
+  change_pool(pool, -block->size, pool.held);
+  return block;
+}
+
+void Ledger::release_untracked(PoolId pool_id, Bytes size) {
+  if (pool_id >= pools_.size()) return;
+  Pool& pool = pools_[pool_id];
+  if (size <= pool.untracked) {
+    pool.untracked -= size;
+    change_pool(pool, -size, pool.held);
+    return;
+  }
+  // It came and went behind the ledger's back, so a peak may have too.
+  allow_for_missed(pool, 0);
+}
+
+void Ledger::set_held(PoolId pool_id, Bytes held) {
+  if (pool_id < pools_.size() && pools_[pool_id].held != held) change_pool(pools_[pool_id], 0, held);
+}
+
+void Ledger::reconcile(PoolId pool_id, Bytes used) {
+  if (pool_id >= pools_.size()) return;
+  Pool& pool = pools_[pool_id];
+  const Bytes missed = used - pool.used;
+  if (!missed) return;
+  allow_for_missed(pool, missed);
+  pool.untracked += missed;
+  change_pool(pool, missed, pool.held);
+}
+
+void Ledger::allow_for_missed(Pool& pool, Bytes missed) {
+  pool.peak.allow_for(missed, 0);
+  devices_[pool.device].peak.allow_for(missed, 0);
+  for (Scope& scope : scopes_) {
+    DeviceScope& seen = scope.devices[pool.device];
+    seen.peak.allow_for(missed, seen.start);
+  }
+}
+
+void Ledger::change_line(DeviceId device_id, SiteId site, Bytes change) {
+  std::vector<Line>& lines = devices_[device_id].lines;
+  if (site >= lines.size()) lines.resize(site + 1);
+  Line& line = lines[site];
+  for (Scope& scope : scopes_) scope.devices[device_id].before_line_changes(site, line.held, change);
+  line.held += change;
+  line.low = std::min(line.low, line.held);
+}
+
+void Ledger::change_pool(Pool& pool, Bytes change, Bytes held) {
+  Device& device = devices_[pool.device];
+  const bool needs_bucket = coarse_now() >= device.bucket_start + kBucketLength;
+  if (needs_bucket) close_bucket(device);
+  ++version_;
+  pool.used += change;
+  pool.held = held;
+  device.used += change;
+  if (needs_bucket) open_bucket(device);
+  pool.low = std::min(pool.low, pool.used);
+  pool.high = std::max(pool.high, pool.used);
+  pool.peak.bytes = std::max(pool.peak.bytes, pool.used);
+  device.high = std::max(device.high, device.used);
+  device.peak.bytes = std::max(device.peak.bytes, device.used);
+  if (change <= 0) return;
+  for (Scope& scope : scopes_) scope.devices[pool.device].observe(device.used);
+}
+
+[[gnu::noinline]] void Ledger::open_bucket(Device& device) {
+  device.bucket_start = now();
+  device.high = device.used;
+  for (PoolId id : device.pools) pools_[id].low = pools_[id].high = pools_[id].used;
+  if (device.bucket_start >= device.last_snapshot + kSnapshotInterval)
+    take_snapshot(device, device.bucket_start);
+}
+
+[[gnu::noinline]] void Ledger::close_bucket(Device& device) {
+  if (!device.bucket_start) return;
+  device.buckets.push(current_bucket(device));
+  device.bucket_start = 0;
+}
+
+// At a scope's edges, so that a spike is drawn within the cell that caused it.
+void Ledger::close_buckets() {
+  for (Device& device : devices_) close_bucket(device);
+}
+
+Bucket Ledger::current_bucket(const Device& device) const {
+  Bucket bucket{device.bucket_start, std::min(now(), device.bucket_start + kBucketLength), device.high, {}};
+  bucket.pools.reserve(device.pools.size());
+  for (PoolId id : device.pools) {
+    const Pool& pool = pools_[id];
+    bucket.pools.push_back({pool.low, pool.high, pool.used, pool.cached()});
+  }
+  return bucket;
+}
+
+void Ledger::take_snapshot(Device& device, Nanos time) {
+  std::vector<LineBytes> lines;
+  for (SiteId site = 0; site < device.lines.size(); ++site) {
+    Line& line = device.lines[site];
+    if (line.low > 0) lines.push_back({site, line.low});
+    line.low = line.held;
+  }
+  const auto last = lines.begin() + std::min(lines.size(), kMaxSnapshotLines);
+  std::nth_element(lines.begin(), last, lines.end(), [](auto a, auto b) { return a.bytes > b.bytes; });
+  device.snapshots.push({device.last_snapshot ? device.last_snapshot : time, time, {lines.begin(), last}});
+  device.last_snapshot = time;
+}
+
+uint64_t Ledger::open_scope() {
+  close_buckets();
+  Scope scope{++scopes_opened_, true, {}};
+  for (const Device& device : devices_) scope.devices.emplace_back(device.used);
+  scopes_.push_back(std::move(scope));
+  return scopes_opened_;
+}
+
+std::vector<ScopeUsage> Ledger::read_scope(uint64_t id) const {
+  const Scope& scope = scopes_[scope_index(id)];
+  std::vector<ScopeUsage> result;
+  for (DeviceId device_id = 0; device_id < devices_.size(); ++device_id) {
+    const Device& device = devices_[device_id];
+    const DeviceScope& seen = scope.devices[device_id];
+    ScopeUsage usage{seen.start, device.used, seen.peak.bytes, seen.peak.exact && scope.complete, {}};
+    for (SiteId site = 0; site < device.lines.size(); ++site) {
+      const Bytes held = device.lines[site].held;
+      const LineUsage line{site, seen.allocated(site), seen.at_peak(site, held), held};
+      if (line.allocated || line.at_peak) usage.lines.push_back(line);
+    }
+    result.push_back(std::move(usage));
+  }
+  return result;
+}
+
+void Ledger::close_scope(uint64_t id) {
+  scopes_.erase(scopes_.begin() + scope_index(id));
+  close_buckets();
+}
+
+size_t Ledger::scope_index(uint64_t id) const {
+  for (size_t index = 0; index < scopes_.size(); ++index) {
+    if (scopes_[index].id == id) return index;
+  }
+  throw std::out_of_range("no such scope is open");
+}
+
+void Ledger::mark_scopes_incomplete() {
+  for (Scope& scope : scopes_) scope.complete = false;
+}
+
+void Ledger::finish() {
+  close_buckets();
+  mark_scopes_incomplete();
+  blocks_ = {};
+}
+
+PoolUsage Ledger::usage(PoolId pool_id) const {
+  const Pool& pool = pools_.at(pool_id);
+  return {pool.used, pool.cached(), pool.peak.bytes, pool.peak.exact};
+}
+
+std::vector<Bucket> Ledger::buckets_since(DeviceId device_id, Nanos time) const {
+  const Device& device = devices_.at(device_id);
+  const std::vector<Bucket>& closed = device.buckets.entries();
+  auto first =
+      std::partition_point(closed.begin(), closed.end(), [&](const Bucket& b) { return b.start <= time; });
+  // The bucket that was the newest at `time` may have changed since.
+  const bool open_one_was_newest = device.bucket_start && device.bucket_start <= time;
+  if (first != closed.begin() && !open_one_was_newest) --first;
+  std::vector<Bucket> result(first, closed.end());
+  if (device.bucket_start) result.push_back(current_bucket(device));
+  return result;
+}
+
+}  // namespace gpunb

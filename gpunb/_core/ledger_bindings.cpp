@@ -1,0 +1,136 @@
+// The ledger and the table of sites, as Python sees them; native.pyi says what each call gives.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cmath>
+#include <utility>
+
+#include "bindings.h"
+#include "ledger/active.h"
+#include "taps/caller.h"
+
+namespace nb = nanobind;
+
+namespace gpunb {
+namespace {
+
+// Python objects are made from the result only once the lock is released.
+template <class Read>
+auto locked(Read read) {
+  std::lock_guard lock(ledger_lock);
+  return read();
+}
+
+template <class Result, class... Args>
+auto with_lock(Result (Ledger::*method)(Args...)) {
+  return [method](Ledger& ledger, Args... args) { return locked([&] { return (ledger.*method)(args...); }); };
+}
+
+template <class Result, class... Args>
+auto with_lock(Result (Ledger::*method)(Args...) const) {
+  return [method](const Ledger& ledger, Args... args) {
+    return locked([&] { return (ledger.*method)(args...); });
+  };
+}
+
+double seconds(Nanos time) { return time / 1e9; }
+
+template <class Items, class Convert>
+nb::list to_list(const Items& items, Convert convert) {
+  nb::list list;
+  for (const auto& item : items) list.append(convert(item));
+  return list;
+}
+
+nb::list read_scope(const Ledger& ledger, uint64_t scope) {
+  return to_list(locked([&] { return ledger.read_scope(scope); }), [](const ScopeUsage& usage) {
+    auto lines =
+        to_list(usage.lines, [](auto l) { return nb::make_tuple(l.site, l.allocated, l.at_peak, l.held); });
+    return nb::make_tuple(usage.start, usage.end, usage.peak, usage.exact, lines);
+  });
+}
+
+nb::list buckets_since(const Ledger& ledger, DeviceId device, double time) {
+  return to_list(
+      locked([&] { return ledger.buckets_since(device, std::llround(time * 1e9)); }), [](const Bucket& b) {
+        auto pools = to_list(b.pools, [](auto p) { return nb::make_tuple(p.low, p.high, p.last, p.cached); });
+        return nb::make_tuple(seconds(b.start), seconds(b.end), b.high, pools);
+      });
+}
+
+nb::list snapshots(const Ledger& ledger, DeviceId device) {
+  return to_list(locked([&] { return ledger.snapshots(device); }), [](const LineSnapshot& snapshot) {
+    auto lines = to_list(snapshot.lines, [](auto line) { return nb::make_tuple(line.site, line.bytes); });
+    return nb::make_tuple(seconds(snapshot.end), lines);
+  });
+}
+
+nb::object find_block(const Ledger& ledger, uintptr_t key) {
+  const std::optional<Block> b = locked([&] { return ledger.blocks().find(key); });
+  if (!b) return nb::none();
+  return nb::make_tuple(b->pool, b->size, b->origin.site, b->cell, b->origin.thread, b->origin.stream);
+}
+
+// Keeps the active ledger alive. Never destroyed, as other threads may allocate while the process exits.
+nb::object& active_owner = *new nb::object;
+
+void record_into(nb::handle ledger) {
+  Ledger* next = nb::cast<Ledger*>(ledger);
+  locked([&] { active_ledger = next; });
+  active_owner = nb::borrow(ledger);
+}
+
+}  // namespace
+
+void bind_ledger(nb::module_& module) {
+  nb::class_<Ledger>(module, "Ledger")
+      .def(nb::init<>())
+      .def("add_pool", with_lock(&Ledger::add_pool))
+      .def("allocate",
+           [](Ledger& ledger, PoolId pool, uintptr_t key, Bytes size, SiteId site) {
+             Origin origin = caller();
+             origin.site = site;
+             locked([&] { ledger.allocate(pool, key, size, origin); });
+           })
+      .def("release", [](Ledger& ledger, uintptr_t key) { locked([&] { ledger.release(key); }); })
+      .def("set_held", with_lock(&Ledger::set_held))
+      .def("reconcile", with_lock(&Ledger::reconcile))
+      .def("mark_scopes_incomplete", with_lock(&Ledger::mark_scopes_incomplete))
+      .def("open_scope", with_lock(&Ledger::open_scope))
+      .def("read_scope", read_scope)
+      .def("close_scope", with_lock(&Ledger::close_scope))
+      .def("set_cell", with_lock(&Ledger::set_cell))
+      .def("finish", with_lock(&Ledger::finish))
+      .def("usage",
+           [](const Ledger& ledger, PoolId pool) {
+             const PoolUsage usage = locked([&] { return ledger.usage(pool); });
+             return nb::make_tuple(usage.used, usage.cached, usage.peak, usage.exact);
+           })
+      .def("device_peak",
+           [](const Ledger& ledger, DeviceId device) {
+             const Peak peak = locked([&] { return ledger.device_peak(device); });
+             return nb::make_tuple(peak.bytes, peak.exact);
+           })
+      .def("find_block", find_block)
+      .def("buckets_since", buckets_since)
+      .def("has_merged_buckets", with_lock(&Ledger::has_merged_buckets))
+      .def("snapshots", snapshots)
+      .def("version", with_lock(&Ledger::version));
+
+  module.def("record_into", record_into, nb::arg().none());
+  module.def("is_recording", is_recording);
+  module.def("mute_thread", [](bool muted) { return std::exchange(thread_is_muted, muted); });
+
+  module.def("configure_sites", sites::configure);
+  module.def("want_frames", sites::want_frames);
+  module.def("current_site", [] { return caller().site; });
+  module.def("describe_site", [](SiteId id) {
+    const sites::Site site = sites::describe(id);
+    return nb::make_tuple(site.parent, site.file, site.line, site.function);
+  });
+}
+
+}  // namespace gpunb

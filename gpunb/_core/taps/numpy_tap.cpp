@@ -1,0 +1,99 @@
+// Reports NumPy's array buffers to the ledger.
+//
+// NumPy keeps its handler in a context variable, which new threads and `await` cells do not share.
+// So no new handler is set. The capsule of the existing one is pointed at a handler that forwards to
+// it, which reaches every thread and context. That is never undone: with recording off it only forwards.
+#include <nanobind/nanobind.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
+#define NPY_TARGET_VERSION NPY_1_22_API_VERSION
+#include <numpy/arrayobject.h>
+
+#include "bindings.h"
+#include "ledger/active.h"
+#include "taps/caller.h"
+
+namespace nb = nanobind;
+
+namespace gpunb {
+namespace {
+
+constexpr const char* kCapsuleName = "mem_handler";
+constexpr int kOff = -1;
+
+std::atomic<int> numpy_pool{kOff};
+
+struct Tap {
+  PyDataMem_Handler handler;
+  PyDataMemAllocator previous;
+};
+
+const PyDataMemAllocator& previous(void* tap) { return static_cast<Tap*>(tap)->previous; }
+
+void* note_allocation(void* data, size_t size, SiteId fallback_site = kUnknownSite) {
+  const int pool = numpy_pool.load(std::memory_order_relaxed);
+  if (pool == kOff || !data || thread_is_muted) return data;
+  Origin origin = caller();
+  if (origin.site == kUnknownSite) origin.site = fallback_site;
+  record([&](Ledger& ledger) { ledger.allocate(pool, uintptr_t(data), size, origin); });
+  return data;
+}
+
+// Must come before the free itself, after which another thread may be given the address.
+std::optional<Block> note_free(void* data) {
+  std::optional<Block> block;
+  if (is_recording()) record([&](Ledger& ledger) { block = ledger.release(uintptr_t(data)); });
+  return block;
+}
+
+void* tap_malloc(void* tap, size_t size) {
+  return note_allocation(previous(tap).malloc(previous(tap).ctx, size), size);
+}
+
+void* tap_calloc(void* tap, size_t count, size_t size) {
+  return note_allocation(previous(tap).calloc(previous(tap).ctx, count, size), count * size);
+}
+
+// NumPy calls this without the GIL at times. The block then stays with the line that made it.
+void* tap_realloc(void* tap, void* data, size_t size) {
+  const std::optional<Block> old = note_free(data);
+  void* moved = previous(tap).realloc(previous(tap).ctx, data, size);
+  if (!moved && old) note_allocation(data, old->size, old->origin.site);
+  return note_allocation(moved, size, old ? old->origin.site : kUnknownSite);
+}
+
+// The size that NumPy passes can be wrong, so the ledger uses its own.
+void tap_free(void* tap, void* data, size_t size) {
+  note_free(data);
+  previous(tap).free(previous(tap).ctx, data, size);
+}
+
+void tap_capsule(nb::handle capsule) {
+  auto* handler = static_cast<PyDataMem_Handler*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
+  if (!handler) throw nb::python_error();
+  if (handler->allocator.malloc == tap_malloc) return;
+  Tap* tap = new Tap{*handler, handler->allocator};
+  tap->handler.allocator = {tap, tap_malloc, tap_calloc, tap_realloc, tap_free};
+  // The capsule's destructor would be handed a pointer that is not its own, so it must never run.
+  capsule.inc_ref();
+  PyCapsule_SetPointer(capsule.ptr(), &tap->handler);
+}
+
+// Taps the default handler, and the current context's if that is another.
+void start(PoolId pool) {
+  if (!PyArray_API && _import_array() < 0) throw nb::python_error();
+  tap_capsule(PyDataMem_DefaultHandler);
+  nb::object current = nb::steal(PyDataMem_GetHandler());
+  if (!current.is_valid()) throw nb::python_error();
+  tap_capsule(current);
+  numpy_pool = pool;
+}
+
+}  // namespace
+
+void bind_numpy_tap(nb::module_& module) {
+  module.def("tap_numpy", start);
+  module.def("untap_numpy", [] { numpy_pool = kOff; });
+}
+
+}  // namespace gpunb

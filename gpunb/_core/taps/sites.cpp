@@ -1,0 +1,162 @@
+#include "taps/sites.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <memory>
+#include <set>
+#include <string_view>
+#include <tuple>
+
+#include "taps/frames.h"
+
+#if PY_VERSION_HEX < 0x030C0000
+#define PyUnstable_Eval_RequestCodeExtraIndex _PyEval_RequestCodeExtraIndex
+#define PyUnstable_Code_GetExtra _PyCode_GetExtra
+#define PyUnstable_Code_SetExtra _PyCode_SetExtra
+#endif
+
+namespace gpunb::sites {
+namespace {
+
+enum class Owner { kUser, kLibrary, kHidden };
+
+// Hangs off a code object, and dies with it.
+struct CodeNotes {
+  Owner owner;
+  std::vector<SiteId> sites;                             // by instruction, for sites with no parent
+  std::map<std::pair<SiteId, int>, SiteId> subordinate;  // by parent and instruction
+};
+
+struct StoredSite {
+  SiteId parent;
+  int line;
+  const std::string *file, *function;
+};
+
+struct Tables {
+  std::vector<std::string> libraries;
+  std::string own;
+  std::set<std::string, std::less<>> names;
+  std::vector<StoredSite> sites{{kUnknownSite, 0, nullptr, nullptr}};
+  // The function is no part of the key: a comprehension belongs to the line that it stands on.
+  std::map<std::tuple<SiteId, std::string_view, int>, SiteId> ids;
+};
+
+// Never destroyed: other threads may still allocate while the process exits.
+Tables& tables = *new Tables;
+Py_ssize_t notes_index = -1;
+int frames_wanted = 0;
+
+// Keeps an exception that is on its way out of the user's code from being replaced or cleared.
+class ErrorStash {
+ public:
+  ErrorStash() { PyErr_Fetch(&type_, &value_, &traceback_); }
+  ~ErrorStash() { PyErr_Restore(type_, value_, traceback_); }
+
+ private:
+  PyObject *type_, *value_, *traceback_;
+};
+
+std::string utf8(PyObject* text) {
+  ErrorStash stash;
+  PyObject* bytes = PyUnicode_AsEncodedString(text, "utf-8", "replace");
+  std::string result = bytes ? PyBytes_AS_STRING(bytes) : "";
+  Py_XDECREF(bytes);
+  return result;
+}
+
+Owner owner_of(const std::string& file) {
+  auto starts_with = [&](const std::string& prefix) { return file.compare(0, prefix.size(), prefix) == 0; };
+  if (starts_with(tables.own) || starts_with("<frozen importlib")) return Owner::kHidden;
+  const bool installed =
+      file.find("/site-packages/") != file.npos || file.find("/dist-packages/") != file.npos;
+  return installed || std::any_of(tables.libraries.begin(), tables.libraries.end(), starts_with)
+             ? Owner::kLibrary
+             : Owner::kUser;
+}
+
+[[gnu::noinline]] CodeNotes& add_notes(PyCodeObject* code) {
+  auto notes = std::make_unique<CodeNotes>();
+  notes->owner = owner_of(utf8(code->co_filename));
+  ErrorStash stash;
+  if (PyUnstable_Code_SetExtra((PyObject*)code, notes_index, notes.get()) < 0) throw std::bad_alloc();
+  return *notes.release();
+}
+
+CodeNotes& notes_of(PyCodeObject* code) {
+  void* notes = nullptr;
+  PyUnstable_Code_GetExtra((PyObject*)code, notes_index, &notes);
+  return notes ? *static_cast<CodeNotes*>(notes) : add_notes(code);
+}
+
+[[gnu::noinline]] SiteId intern(SiteId parent, PyCodeObject* code, int instruction) {
+  const int line = std::max(PyCode_Addr2Line(code, instruction * 2), 0);
+  const std::string file = utf8(code->co_filename);
+  if (auto known = tables.ids.find({parent, file, line}); known != tables.ids.end()) return known->second;
+  if (tables.sites.size() >= kMaxSites) return parent;
+  const std::string& stored_file = *tables.names.insert(file).first;
+  const std::string& function = *tables.names.insert(utf8(code->co_qualname)).first;
+  tables.sites.push_back({parent, line, &stored_file, &function});
+  return tables.ids[{parent, stored_file, line}] = tables.sites.size() - 1;
+}
+
+SiteId site_of(GpunbFrame frame, CodeNotes& notes) {
+  constexpr SiteId kNotLookedUp = -1;
+  const size_t instruction = std::max(gpunb_instruction(frame), 0);
+  if (instruction >= notes.sites.size()) notes.sites.resize(instruction + 1, kNotLookedUp);
+  SiteId& site = notes.sites[instruction];
+  if (site == kNotLookedUp) site = intern(kUnknownSite, frame.code, instruction);
+  return site;
+}
+
+// Extends `site`, the line of the frame `user`, by the library frames that it has called.
+[[gnu::noinline]] SiteId descend(SiteId site, GpunbFrame innermost, GpunbFrame user) {
+  std::array<GpunbFrame, kMaxDepth> outermost;
+  size_t depth = 0;
+  for (GpunbFrame frame = innermost; frame.frame != user.frame; frame = gpunb_calling_frame(frame)) {
+    if (notes_of(frame.code).owner == Owner::kLibrary) outermost[depth++ % kMaxDepth] = frame;
+  }
+  for (size_t step = 1; step <= std::min(depth, kMaxDepth); ++step) {
+    const GpunbFrame frame = outermost[(depth - step) % kMaxDepth];
+    const int instruction = gpunb_instruction(frame);
+    auto [entry, is_new] = notes_of(frame.code).subordinate.try_emplace({site, instruction}, site);
+    if (is_new) entry->second = intern(site, frame.code, instruction);
+    site = entry->second;
+  }
+  return site;
+}
+
+}  // namespace
+
+void configure(std::vector<std::string> libraries, std::string own) {
+  if (notes_index < 0) {
+    notes_index =
+        PyUnstable_Eval_RequestCodeExtraIndex([](void* notes) { delete static_cast<CodeNotes*>(notes); });
+  }
+  tables.libraries = std::move(libraries);
+  tables.own = std::move(own);
+}
+
+void want_frames(int change) { frames_wanted += change; }
+
+SiteId current(PyThreadState* thread) noexcept try {
+  if (notes_index < 0) return kUnknownSite;
+  const GpunbFrame innermost = gpunb_innermost_frame(thread);
+  for (GpunbFrame frame = innermost; frame.frame; frame = gpunb_calling_frame(frame)) {
+    CodeNotes& notes = notes_of(frame.code);
+    if (notes.owner != Owner::kUser) continue;
+    const SiteId site = site_of(frame, notes);
+    return frames_wanted && site && frame.frame != innermost.frame ? descend(site, innermost, frame) : site;
+  }
+  return innermost.frame ? site_of(innermost, notes_of(innermost.code)) : kUnknownSite;
+} catch (const std::bad_alloc&) {
+  return kUnknownSite;
+}
+
+Site describe(SiteId id) {
+  const StoredSite& site = tables.sites.at(id);
+  return id == kUnknownSite ? Site{} : Site{site.parent, *site.file, *site.function, site.line};
+}
+
+}  // namespace gpunb::sites
