@@ -4,6 +4,7 @@ import humanize
 
 #: Okabe and Ito's palette, which stays distinct with the common forms of colour blindness.
 PALETTE = ("#2a8fd0", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#c9bc1f")
+ALERT = "#d55e00"
 GREY = "#8a8f98"
 LIGHT_GREY = "#b9bdc4"
 
@@ -22,3 +23,7 @@ def size(nbytes: int | None, bound: str = "exact") -> str:
 
 def signed_size(nbytes: int) -> str:
     return ("+" if nbytes > 0 else "") + size(nbytes)
+
+
+def shorten(text: str, length: int = 80) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"

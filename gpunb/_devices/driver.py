@@ -1,0 +1,72 @@
+"""Questions to a CUDA driver that the user's own code has already started.
+
+None of them needs a context. Before the driver has started, and in a forked child, it refuses them all.
+"""
+
+import ctypes
+import os
+import uuid
+from dataclasses import dataclass
+from typing import Literal
+
+_LIBRARY = "libcuda.so.1"
+_POOL_ATTRIBUTES = {"release_threshold": 4, "reserved": 5, "used": 7}
+
+_library: ctypes.PyDLL | None = None
+
+
+@dataclass(frozen=True)
+class CudaDevice:
+    #: Without NVML's prefix. Under MIG, the slice's own.
+    uuid: str
+    name: str
+    total: int
+
+
+def _call(function: str, *arguments: object) -> bool:
+    global _library
+    if _library is None:
+        try:
+            _library = ctypes.PyDLL(_LIBRARY, mode=os.RTLD_NOLOAD | os.RTLD_LAZY)
+        except OSError:
+            return False
+    return bool(getattr(_library, function)(*arguments) == 0)
+
+
+def device_count() -> int | None:
+    """None until the driver has started."""
+    count = ctypes.c_int()
+    return count.value if _call("cuDeviceGetCount", ctypes.byref(count)) else None
+
+
+def describe(ordinal: int) -> CudaDevice | None:
+    identity, name, total = (ctypes.c_ubyte * 16)(), ctypes.create_string_buffer(256), ctypes.c_size_t()
+    if not (
+        _call("cuDeviceGetUuid_v2", identity, ordinal)
+        and _call("cuDeviceGetName", name, len(name), ordinal)
+        and _call("cuDeviceTotalMem_v2", ctypes.byref(total), ordinal)
+    ):
+        return None
+    return CudaDevice(str(uuid.UUID(bytes=bytes(identity))), name.value.decode(), total.value)
+
+
+def has_context(ordinal: int) -> bool:
+    flags, active = ctypes.c_uint(), ctypes.c_int()
+    answered = _call("cuDevicePrimaryCtxGetState", ordinal, ctypes.byref(flags), ctypes.byref(active))
+    return answered and bool(active.value)
+
+
+def devices_with_context() -> list[int]:
+    return [ordinal for ordinal in range(device_count() or 0) if has_context(ordinal)]
+
+
+def current_pool(ordinal: int) -> int | None:
+    """The handle of the pool that ``cudaMallocAsync`` draws on."""
+    pool = ctypes.c_void_p()
+    return pool.value if _call("cuDeviceGetMemPool", ctypes.byref(pool), ordinal) else None
+
+
+def pool_bytes(pool: int | None, attribute: Literal["release_threshold", "reserved", "used"]) -> int | None:
+    value = ctypes.c_uint64()
+    arguments = ctypes.c_void_p(pool), _POOL_ATTRIBUTES[attribute], ctypes.byref(value)
+    return value.value if pool and _call("cuMemPoolGetAttribute", *arguments) else None

@@ -1,0 +1,44 @@
+"""The host's RAM, or the container's share of it."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+#: The files of cgroup v2 and v1: the mount point, the limit, the usage, and the cache that can be evicted.
+_CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
+_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+
+class Ram(NamedTuple):
+    total: int
+    used: int
+    is_container: bool
+
+
+def ram(root: Path = Path("/")) -> Ram:
+    machine = psutil.virtual_memory()
+    whole = Ram(machine.total, machine.total - machine.available, is_container=False)
+    return min([whole, *_container_limits(root)], key=lambda limit: limit.total)
+
+
+def _container_limits(root: Path) -> Iterator[Ram]:
+    """Any cgroup from this process's own up to the top may set the limit."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controllers, path in (line.split(":", 2) for line in memberships):
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit, usage, evictable = _CGROUP_V1 if controllers else _CGROUP_V2
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
+            folder = root / "sys/fs/cgroup" / mount / group
+            # A group that is out of view has no files, and one with no limit says "max".
+            with contextlib.suppress(OSError, ValueError):
+                total = int((folder / limit).read_text())
+                stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                yield Ram(total, int((folder / usage).read_text()) - int(stats.get(evictable, 0)), True)

@@ -1,0 +1,89 @@
+"""The cards as NVML sees them: all of them, in PCI order, whatever CUDA has been told to hide."""
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+
+@dataclass(frozen=True)
+class Card:
+    """A whole card or a MIG slice."""
+
+    #: With its ``GPU-`` or ``MIG-`` prefix.
+    uuid: str
+    name: str
+    compute_capability: tuple[int, int]
+    handle: Any
+    slices: tuple["Card", ...] = ()
+
+
+class NotReported(Exception):
+    """NVML would not give a figure. The message says why."""
+
+
+@functools.cache
+def problem() -> str | None:
+    """Why NVML cannot be used, or None if it can."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return f"NVML is not available ({error})"
+    return None
+
+
+@functools.cache
+def cards() -> tuple[Card, ...]:
+    found = []
+    with contextlib.suppress(pynvml.NVMLError):
+        for index in range(0 if problem() else pynvml.nvmlDeviceGetCount()):
+            # A card that this process may not use is invisible to CUDA too.
+            with contextlib.suppress(pynvml.NVMLError):
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                capability = tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle))
+                slices = tuple(_card(each, capability) for each in _slice_handles(handle))
+                found.append(_card(handle, capability, slices))
+    return tuple(found)
+
+
+def _card(handle: Any, capability: tuple[int, int], slices: tuple[Card, ...] = ()) -> Card:
+    return Card(
+        pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), capability, handle, slices
+    )
+
+
+def _slice_handles(handle: Any) -> list[Any]:
+    handles = []
+    with contextlib.suppress(pynvml.NVMLError):
+        if pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+            for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+                with contextlib.suppress(pynvml.NVMLError):
+                    handles.append(pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index))
+    return handles
+
+
+def memory(card: Card) -> tuple[int, int]:
+    """Total and used. What the driver reserves for itself is in neither, as CUDA counts it."""
+    try:
+        info = pynvml.nvmlDeviceGetMemoryInfo(card.handle, version=pynvml.nvmlMemory_v2)
+    except pynvml.NVMLError as error:
+        raise NotReported(f"NVML does not report this card's memory ({error})") from None
+    return info.total - info.reserved, info.used
+
+
+def processes(card: Card) -> dict[int, int | None]:
+    """The bytes that each process holds on the card, by pid."""
+    try:
+        running = pynvml.nvmlDeviceGetComputeRunningProcesses(card.handle)
+    except pynvml.NVMLError as error:
+        raise NotReported(f"NVML does not list this card's processes ({error})") from None
+    # A process with a context never holds nothing: zero means that the driver will not say.
+    return {process.pid: process.usedGpuMemory or None for process in running}
+
+
+def driver_versions() -> tuple[str, str]:
+    """The driver's version, and the newest CUDA that it supports."""
+    cuda = pynvml.nvmlSystemGetCudaDriverVersion()
+    return pynvml.nvmlSystemGetDriverVersion(), f"{cuda // 1000}.{cuda % 1000 // 10}"

@@ -1,0 +1,65 @@
+"""How full each device is, and how much of that is this process's."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+
+import psutil
+
+from gpunb._devices import driver, host, nvml, visible
+from gpunb._reports import devices
+from gpunb._reports.status import DeviceStatus
+
+
+def read_devices(with_pools: Iterable[str]) -> list[DeviceStatus]:
+    """Every visible card, the host, and the devices in ``with_pools`` whether they can be seen or not."""
+    found = [_read_gpu(ordinal, gpu) for ordinal, gpu in enumerate(visible.gpus())]
+    found.append(_read_host())
+    for device in set(with_pools) - {status.device for status in found}:
+        if device == devices.PINNED:
+            found.append(DeviceStatus(device, "page-locked RAM"))
+        else:
+            found.append(DeviceStatus(device, "", reason=_why_no_card()))
+    return sorted(found, key=lambda status: devices.display_order(status.device))
+
+
+def _why_no_card() -> str:
+    return nvml.problem() or "NVML does not list this card"
+
+
+def _read_host() -> DeviceStatus:
+    ram = host.ram()
+    process = psutil.Process().memory_info().rss
+    name = "RAM, up to the container's limit" if ram.is_container else "RAM"
+    others = max(ram.used - process, 0)
+    return DeviceStatus(devices.HOST, name, ram.total, ram.used, process, other_processes=others)
+
+
+def _read_gpu(ordinal: int, gpu: visible.Gpu) -> DeviceStatus:
+    status = DeviceStatus(devices.cuda(ordinal), gpu.name, gpu.total)
+    if gpu.card is None:
+        return replace(status, reason=_why_no_card())
+    status = replace(status, uuid=gpu.card.uuid)
+    try:
+        total, used = nvml.memory(gpu.card)
+        status = replace(status, total=total, used=used)
+        process, alone = _own_share(ordinal, gpu.card)
+    except nvml.NotReported as reason:
+        return replace(status, reason=str(reason))
+    # The driver charges a few MiB of each context to no process.
+    if alone and used - process < 64 << 20:
+        return replace(status, process=process, other_processes=0)
+    return replace(status, process=process, other_processes=max(used - process, 0))
+
+
+def _own_share(ordinal: int, card: nvml.Card) -> tuple[int, bool]:
+    """This process's bytes, and whether it is the only one listed."""
+    processes = nvml.processes(card)
+    alone = processes.keys() <= {os.getpid()}
+    if own := processes.get(os.getpid()):
+        return own, alone
+    if driver.has_context(ordinal):
+        raise nvml.NotReported(
+            "NVML does not report this process's share, as in some containers and under WSL2"
+        )
+    return 0, alone

@@ -1,0 +1,1 @@
+"""Answers: how full, what came back, what is wrong."""

@@ -1,0 +1,126 @@
+"""The grammar of ``%gpumem``: parsing, help and completion."""
+
+import argparse
+import difflib
+import functools
+import shlex
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from IPython.core.error import TryNext, UsageError
+
+
+class HelpShown(Exception):
+    pass
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{self.prog.replace('%%', '%')}: {message}")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise HelpShown
+
+    def keywords(self) -> list[str]:
+        """The flags and the fixed words that it takes."""
+        return [
+            word for action in self._actions for word in (*action.option_strings, *(action.choices or ()))
+        ]
+
+
+@functools.cache
+def _parsers() -> dict[str, _Parser]:
+    """By subcommand; ``""`` is the magic itself."""
+    root = _Parser(
+        prog="%gpumem",
+        description="Where each device's memory goes. As a cell's first line, `%%gpumem` profiles that cell.",
+    )
+    commands = root.add_subparsers(dest="command", title="subcommands", metavar="SUBCOMMAND", prog="%gpumem")
+
+    def add(name: str, summary: str) -> Any:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    add("status", "each device and pool now (the default)")
+    add("watch", "a live chart of each device").add_argument(
+        "--static", action="store_true", help="a picture that updates itself, for front ends without widgets"
+    )
+    add("cells", "the rise and net of each cell run since loading")
+    add("auto", "put a one-line footer under cells that move much memory").add_argument(
+        "switch", choices=["on", "off"], type=str.lower, nargs="?", help="leave it out to see the setting"
+    )
+    add("gc", "collect garbage, and release every pool's cache")
+    add("plot", "the timeline as a matplotlib figure").add_argument(
+        "-o", "--output", metavar="FILE", help="also save it, as .png, .svg or .pdf"
+    )
+    add("doctor", "what was found, what was not, and what to do about it")
+    add("help", "this list")
+    return {"": root, **commands.choices}
+
+
+def parse(line: str) -> argparse.Namespace:
+    """Raises ``UsageError`` with one line, or ``HelpShown``."""
+    try:
+        words = shlex.split(_without_comment(line))
+    except ValueError as error:
+        raise UsageError(f"%gpumem: {str(error).lower()}") from None
+    parsers = _parsers()
+    command = words[0].lower() if words else "status"
+    if command in ("help", "-h", "--help"):
+        parsers.get(words[-1].lower() if len(words) > 1 else "", parsers[""]).parse_args(["--help"])
+    if command not in parsers or not command:
+        raise _unknown("%gpumem", "subcommand", words[0], filter(None, parsers))
+    parser, arguments = parsers[command], [_lower_flag(word) for word in words[1:]]
+    parsed, unknown = parser.parse_known_args(arguments, argparse.Namespace(command=command))
+    if unknown:
+        kind = "flag" if unknown[0].startswith("-") else "argument"
+        raise _unknown(f"%gpumem {command}", kind, unknown[0], parser.keywords())
+    return parsed
+
+
+def parse_cell_line(line: str) -> None:
+    """``%%gpumem`` takes nothing but ``--help``."""
+    words = _without_comment(line).split()
+    if words and words[0].lower() in ("-h", "--help"):
+        print("usage: %%gpumem\n\nRuns the cell, and shows each device's peak, rise and net, by line.")
+        raise HelpShown
+    if words:
+        raise UsageError(
+            f"%%gpumem takes no arguments. Did you mean `%gpumem {' '.join(words)}`, with one %?"
+        )
+
+
+def _without_comment(line: str) -> str:
+    """A ``#`` starts a comment only at the start of a word outside quotes, so file names may hold one."""
+    lexer = shlex.shlex(line, posix=False)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    words: list[str] = []
+    for word in lexer:
+        if word.startswith("#"):
+            return " ".join(words)
+        words.append(word)
+    return line
+
+
+def _lower_flag(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    return flag.lower() + equals + value if word.startswith("--") else word
+
+
+def _unknown(magic: str, kind: str, word: str, known: Iterable[str]) -> UsageError:
+    nearest = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.5)
+    hint = f"Did you mean `{nearest[0]}`?" if nearest else f"See `{magic} --help`."
+    return UsageError(f"{magic}: unknown {kind} {word!r}. {hint}")
+
+
+def complete(text: str) -> list[str]:
+    *before, word = text.lstrip().split(" ")
+    before = [each for each in before[1:] if each]
+    parser = _parsers().get(before[0].lower() if before else "")
+    matches = [each for each in parser.keywords() if each.startswith(word)] if parser else []
+    if not matches or before[-1:] in (["-o"], ["--output"]):
+        raise TryNext
+    return matches

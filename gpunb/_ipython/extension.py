@@ -1,0 +1,36 @@
+"""``%load_ext gpunb`` and ``%unload_ext gpunb``."""
+
+from typing import Any
+
+from gpunb import _api
+from gpunb._ipython.cell_hooks import CellHooks
+from gpunb._ipython.commands import complete
+from gpunb._ipython.magics import MemoryMagics
+
+_COMPLETED_MAGICS = ("%gpumem", "gpumem")
+
+_hooks: dict[Any, CellHooks] = {}
+
+
+def load(shell: Any) -> None:
+    if shell in _hooks:
+        return
+    _api.start()
+    hooks = _hooks[shell] = CellHooks(shell)
+    hooks.install()
+    magics = MemoryMagics(shell, hooks)
+    shell.register_magic_function(magics.gpumem, "line_cell", "gpumem")
+    for name in _COMPLETED_MAGICS:
+        shell.set_hook("complete_command", lambda _, event: complete(event.text_until_cursor), str_key=name)
+
+
+def unload(shell: Any) -> None:
+    if shell not in _hooks:
+        return
+    _hooks.pop(shell).remove()
+    for table in shell.magics_manager.magics.values():
+        table.pop("gpumem", None)
+        table.pop("gpukernel", None)
+    for name in _COMPLETED_MAGICS:
+        shell.strdispatchers["complete_command"].strs.pop(name, None)
+    _api.stop()

@@ -1,0 +1,1 @@
+"""The recorder: starting and stopping, scopes, and reading the ledger out as reports."""

@@ -1,0 +1,88 @@
+"""The cells that have run, kept small enough for ten thousand of them."""
+
+import heapq
+import struct
+from collections import deque
+from dataclasses import dataclass
+
+from gpunb._record import places
+from gpunb._record.scopes import Reading, Scope, SiteUsage, make_profile, roll_up
+from gpunb._reports.profile import Cells, DeviceUsage, Profile
+from gpunb._sources.base import Books
+
+MAX_CELLS = 10_000
+MAX_LINES = 50
+MAX_TITLE_LENGTH = 80
+
+_PACKED_LINE = struct.Struct("<HIqqq")
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    execution_count: int
+    title: str
+    #: The name that its code is compiled under.
+    file: str
+
+
+@dataclass(frozen=True, slots=True)
+class FinishedCell:
+    cell: Cell
+    start: float
+    end: float
+    devices: tuple[DeviceUsage, ...]
+    packed_lines: bytes
+
+    def sites(self) -> list[SiteUsage]:
+        return list(map(SiteUsage._make, _PACKED_LINE.iter_unpack(self.packed_lines)))
+
+
+class CellLog:
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        self.finished: deque[FinishedCell] = deque(maxlen=MAX_CELLS)
+        #: More than one only when subshells run cells side by side.
+        self.running: dict[Cell, Scope] = {}
+        #: How many cells have begun or ended.
+        self.edges = 0
+        self._dropped = 0
+
+    def begin(self, execution_count: int, source: str, file: str) -> Cell:
+        cell = Cell(execution_count, _title(source), file)
+        places.name_cell_file(file, execution_count)
+        self._books.ledger.set_cell(execution_count)
+        self.running[cell] = Scope(self._books)
+        self.edges += 1
+        return cell
+
+    def end(self, cell: Cell) -> Reading:
+        reading = self.running[cell].close()
+        users_lines = (
+            usage for usage in roll_up(reading.sites).values() if not places.site(usage.site).parent
+        )
+        largest = heapq.nlargest(
+            MAX_LINES, users_lines, key=lambda usage: max(usage.allocated, usage.at_peak)
+        )
+        packed = b"".join(_PACKED_LINE.pack(*usage) for usage in largest)
+        self._dropped += len(self.finished) == MAX_CELLS
+        in_use = tuple(usage for usage in reading.devices if usage.peak or usage.bound != "exact")
+        self.finished.append(FinishedCell(cell, reading.start, reading.end, in_use, packed))
+        del self.running[cell]
+        self.edges += 1
+        return reading
+
+    def profile(self, cell: Cell, reading: Reading) -> Profile:
+        return make_profile(reading, self._books.devices, cell.execution_count, cell.title, cell.file)
+
+    def profile_of(self, finished: FinishedCell) -> Profile:
+        return self.profile(
+            finished.cell, Reading(finished.start, finished.end, finished.devices, finished.sites())
+        )
+
+    def report(self) -> Cells:
+        return Cells(tuple(map(self.profile_of, list(self.finished))), self._dropped)
+
+
+def _title(source: str) -> str:
+    lines = (line.strip() for line in source.splitlines())
+    return next((line for line in lines if line and not line.startswith("%%gpumem")), "")[:MAX_TITLE_LENGTH]

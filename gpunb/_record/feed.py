@@ -1,0 +1,113 @@
+"""Reads a recording out as a timeline, whole or from a point in time."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Iterator
+
+from gpunb._core import native
+from gpunb._devices.usage import read_devices
+from gpunb._record.recorder import Recorder
+from gpunb._reports.devices import bound_of
+from gpunb._reports.status import DeviceStatus
+from gpunb._reports.timeline import Band, Bucket, DeviceTimeline, Failure, Sample, Timeline
+
+#: Older cells are not drawn.
+MAX_BANDS = 1000
+#: How often the cards and the host are asked how full they are.
+DEVICE_READING_SECONDS = 1.0
+
+
+class RecorderFeed:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._books = recorder.books
+        self._devices: list[DeviceStatus] = []
+        self._devices_read = 0.0
+
+    @property
+    def is_live(self) -> bool:
+        return self._recorder.is_live
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._recorder.cells.running)
+
+    def poll(self) -> object:
+        if self.is_live:
+            self._books.read_caches()
+        limits = [pool.limit() for pool in self._books.pools]
+        last_failure = self._books.failures[-1].time if self._books.failures else None
+        return self._books.ledger.version(), self._recorder.cells.edges, limits, last_failure
+
+    def read(self, since: float = 0.0) -> Timeline:
+        recorder = self._recorder
+        # Taken first, so that whatever happens during this reading is in the next one too.
+        now = recorder.stopped or time.monotonic()
+        since += recorder.started
+        return Timeline(
+            origin=recorder.started_on_wall_clock,
+            now=now - recorder.started,
+            devices=tuple(self._device_timeline(status, since) for status in self._read_devices()),
+            bands=tuple(self._bands(since)),
+            failures=tuple(
+                Failure(failure.time - recorder.started, failure.device, failure.requested)
+                for failure in list(self._books.failures)
+            ),
+            merged=any(map(self._books.ledger.has_merged_buckets, self._device_numbers().values())),
+        )
+
+    def subscribe(self, listener: Callable[[], None]) -> Callable[[], None]:
+        self._recorder.listeners.append(listener)
+
+        def unsubscribe() -> None:
+            with contextlib.suppress(ValueError):
+                self._recorder.listeners.remove(listener)
+
+        return unsubscribe
+
+    @contextlib.contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        was_muted = native.mute_thread(True)
+        try:
+            yield
+        finally:
+            native.mute_thread(was_muted)
+
+    def _device_numbers(self) -> dict[str, int]:
+        return {pool.device: self._books.devices.index(pool.device) for pool in self._books.pools}
+
+    def _read_devices(self) -> list[DeviceStatus]:
+        with_pools = self._device_numbers().keys()
+        stale = time.monotonic() - self._devices_read > DEVICE_READING_SECONDS
+        if stale or with_pools - {status.device for status in self._devices}:
+            self._devices, self._devices_read = read_devices(with_pools), time.monotonic()
+        return self._devices
+
+    def _device_timeline(self, status: DeviceStatus, since: float) -> DeviceTimeline:
+        ledger, origin = self._books.ledger, self._recorder.started
+        number = self._device_numbers().get(status.device)
+        peak, exact = (0, True) if number is None else ledger.device_peak(number)
+        raw_buckets = [] if number is None else ledger.buckets_since(number, since)
+        pools = tuple(map(self._recorder.pool_status, self._books.pools_on(status.device)))
+        buckets = tuple(
+            Bucket(start - origin, end - origin, high, tuple(map(Sample._make, samples[: len(pools)])))
+            for start, end, high, samples in raw_buckets
+        )
+        return DeviceTimeline(
+            status.device, status.name, status.total, status.used, peak, bound_of(exact), pools, buckets
+        )
+
+    def _bands(self, since: float) -> Iterator[Band]:
+        cells, origin = self._recorder.cells, self._recorder.started
+        running = list(cells.running.items())
+        newest = list(itertools.islice(reversed(cells.finished), MAX_BANDS))
+        recent = list(itertools.takewhile(lambda done: done.end >= since, newest))
+        for done in reversed(recent):
+            profile = cells.profile_of(done)
+            yield Band(
+                done.cell.execution_count, done.cell.title, done.start - origin, done.end - origin, profile
+            )
+        for cell, scope in running:
+            if all(done.cell is not cell for done in recent):
+                yield Band(cell.execution_count, cell.title, scope.start - origin, None, None)

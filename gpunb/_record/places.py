@@ -1,0 +1,69 @@
+"""Turns the ledger's site numbers into lines of source."""
+
+import functools
+import linecache
+import re
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from gpunb._core import native
+from gpunb._reports.profile import Place
+
+MAX_SOURCE_LENGTH = 500
+MAX_CELL_FILES = 20_000
+
+_TERMINAL_CELL = re.compile(r"<ipython-input-(\d+)-")
+#: The execution count of the latest run of each cell's file.
+_cell_files: dict[str, int] = {}
+
+
+class Site(NamedTuple):
+    #: For a library's line, the site that called it; otherwise 0.
+    parent: int
+    file: str
+    line: int
+    function: str
+
+
+def tell_core_what_is_library() -> None:
+    libraries = [sysconfig.get_path(name) + "/" for name in ("stdlib", "platstdlib", "scripts")]
+    # Code made at run time has no source to show, so the line that ran it takes its place.
+    libraries += ["<frozen ", "<timed ", "<magic-timeit", "<decorator-gen-", "<__array_function__"]
+    if sys.argv[:1] != ["-c"]:
+        libraries.append("<string>")
+    native.configure_sites(libraries, f"{Path(__file__).parents[1]}/")
+
+
+def name_cell_file(file: str, execution_count: int) -> None:
+    _cell_files.pop(file, None)
+    _cell_files[file] = execution_count
+    if len(_cell_files) > MAX_CELL_FILES:
+        del _cell_files[next(iter(_cell_files))]
+
+
+def cell_of(file: str) -> int | None:
+    match = _TERMINAL_CELL.match(file)
+    return int(match[1]) if match else _cell_files.get(file)
+
+
+@functools.lru_cache(maxsize=4096)
+def site(number: int) -> Site:
+    return Site(*native.describe_site(number))
+
+
+def users_site(number: int) -> int:
+    """The user's line that a site lies under."""
+    while parent := site(number).parent:
+        number = parent
+    return number
+
+
+def place(file: str, line: int, function: str) -> Place:
+    source = linecache.getline(file, line).strip()[:MAX_SOURCE_LENGTH]
+    return Place(file, line, source, function, cell_of(file))
+
+
+def place_of(number: int) -> Place:
+    return place(*site(number)[1:])

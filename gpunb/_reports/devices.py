@@ -1,0 +1,42 @@
+"""Names of devices, and the words that go with a peak."""
+
+import re
+from typing import Literal
+
+HOST = "host"
+PINNED = "pinned"
+
+Bound = Literal["exact", "lower", "upper"]
+
+_CUDA_NAME = re.compile(r"(?:cuda|gpu)|(?:(?:cuda|gpu)\s*:?\s*)?([0-9]{1,4})")
+
+
+def cuda(ordinal: int) -> str:
+    return f"cuda:{ordinal}"
+
+
+def ordinal(device: str) -> int | None:
+    """CUDA's ordinal, or None for memory on the host."""
+    return int(device.removeprefix("cuda:")) if device.startswith("cuda:") else None
+
+
+def parse_device(device: object) -> str:
+    """The standard name of a device given as people write it: ``"CUDA:1"``, ``1``, ``"cpu"``."""
+    # CuPy's Device has an `id`; PyTorch's reads as "cuda:0".
+    text = str(getattr(device, "id", device)).strip().lower()
+    if text in (HOST, "cpu"):
+        return HOST
+    if text == PINNED:
+        return PINNED
+    if match := _CUDA_NAME.fullmatch(text):
+        return cuda(int(match[1] or 0))
+    raise ValueError(f"{device!r} is not a device; use 'cuda:0' (or another ordinal), 'pinned' or 'host'")
+
+
+def display_order(device: str) -> tuple[int, int]:
+    number = ordinal(device)
+    return (0, number) if number is not None else (1, device == HOST)
+
+
+def bound_of(exact: bool) -> Bound:
+    return "exact" if exact else "lower"

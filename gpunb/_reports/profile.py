@@ -1,0 +1,111 @@
+"""What a cell, or a ``with profile()`` block, did to memory."""
+
+import os
+from dataclasses import dataclass
+
+from gpunb._reports.base import Record, Report, RowsReport
+from gpunb._reports.devices import HOST, Bound, parse_device
+
+
+@dataclass(frozen=True)
+class Place(Record):
+    """A line of source. ``cell`` is the execution count, if the line is in a notebook's cell."""
+
+    file: str
+    line: int
+    source: str
+    function: str
+    cell: int | None
+
+    @property
+    def where(self) -> str:
+        if self.cell is not None:
+            return f"In[{self.cell}] line {self.line}"
+        if not self.file:
+            return "unknown line"
+        package_path = self.file.rpartition("-packages/")[2]
+        return f"{package_path if package_path != self.file else os.path.basename(self.file)}:{self.line}"
+
+
+@dataclass(frozen=True)
+class LineUsage(Place):
+    device: str
+    #: All the bytes that the line asked for during the scope, freed or not.
+    allocated: int
+    #: The bytes of the line's blocks that were alive when the device was at its peak.
+    at_peak: int
+    #: The library lines that this line called, each with its share.
+    frames: tuple["LineUsage", ...] = ()
+
+
+@dataclass(frozen=True)
+class DeviceUsage(Record):
+    """The ``used`` bytes of all the pools on a device, over a scope."""
+
+    device: str
+    start: int
+    end: int
+    peak: int
+    rise: int
+    net: int
+    bound: Bound
+
+
+@dataclass(frozen=True, repr=False)
+class Profile(Report):
+    """In its methods, ``device`` defaults to the one that rose most."""
+
+    devices: tuple[DeviceUsage, ...]
+    #: The lines that allocated during the scope, in the order of the source.
+    lines: tuple[LineUsage, ...]
+    #: Lines that ran before the scope and still held memory at its peak, largest first.
+    earlier_lines: tuple[LineUsage, ...]
+    seconds: float
+    execution_count: int | None = None
+    #: A cell's first line.
+    title: str = ""
+
+    _view = "profile:describe"
+
+    def peak(self, device: object = None) -> int:
+        """The most bytes in use at once."""
+        return self._usage(device).peak
+
+    def rise(self, device: object = None) -> int:
+        """The peak less the bytes in use at the start: what the code needed."""
+        return self._usage(device).rise
+
+    def net(self, device: object = None) -> int:
+        """The bytes in use at the end less those at the start: what the code kept."""
+        return self._usage(device).net
+
+    def bound(self, device: object = None) -> Bound:
+        """Whether the peak and the rise are exact, or only a bound."""
+        return self._usage(device).bound
+
+    def _usage(self, device: object) -> DeviceUsage:
+        if device is None and self.devices:
+            return max(self.devices, key=lambda usage: usage.rise)
+        name = HOST if device is None else parse_device(device)
+        unused = DeviceUsage(name, 0, 0, 0, 0, 0, "exact")
+        return next((usage for usage in self.devices if usage.device == name), unused)
+
+
+@dataclass(frozen=True, repr=False)
+class Cells(RowsReport[Profile]):
+    """The cells run since recording began, oldest first."""
+
+    rows: tuple[Profile, ...]
+    #: How many older cells are no longer kept.
+    dropped: int = 0
+
+    _view = "profile:describe_cells"
+
+
+@dataclass(frozen=True, repr=False)
+class Footer(Report):
+    """The line that ``%gpumem auto on`` puts under a cell."""
+
+    devices: tuple[DeviceUsage, ...]
+
+    _view = "profile:describe_footer"

@@ -1,0 +1,57 @@
+"""How full each device is now."""
+
+from dataclasses import dataclass
+
+from gpunb._reports.base import Record, Report
+from gpunb._reports.devices import Bound
+
+
+@dataclass(frozen=True)
+class PoolStatus(Record):
+    device: str
+    library: str
+    name: str
+    used: int | None
+    cached: int | None
+    #: The highest ``used`` since recording began.
+    peak: int | None
+    bound: Bound = "exact"
+    limit: int | None = None
+
+    @property
+    def held(self) -> int | None:
+        return None if self.used is None or self.cached is None else self.used + self.cached
+
+    @property
+    def label(self) -> str:
+        return f"{self.library} ({self.name})"
+
+
+@dataclass(frozen=True)
+class DeviceStatus(Record):
+    """A card, or the host's RAM. A figure that cannot be had is None, and ``reason`` says why."""
+
+    device: str
+    name: str
+    total: int | None = None
+    #: By all processes.
+    used: int | None = None
+    #: By this process.
+    process: int | None = None
+    outside_pools: int | None = None
+    other_processes: int | None = None
+    uuid: str | None = None
+    reason: str | None = None
+
+    @property
+    def free(self) -> int | None:
+        return None if self.total is None or self.used is None else self.total - self.used
+
+
+@dataclass(frozen=True, repr=False)
+class Status(Report):
+    pools: tuple[PoolStatus, ...]
+    devices: tuple[DeviceStatus, ...]
+    notes: tuple[str, ...] = ()
+
+    _view = "status:describe"

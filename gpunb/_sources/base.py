@@ -1,0 +1,135 @@
+"""What the recorder expects of a source, and of each pool that a source finds."""
+
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpunb._core import native
+
+MAX_FAILURES = 100
+
+
+class Span(NamedTuple):
+    """A live block, or a free range that the pool keeps."""
+
+    address: int
+    size: int
+    #: A live block's key in the ledger (0 if the ledger cannot know it); None for a free range.
+    key: int | None
+
+
+class SegmentLayout(NamedTuple):
+    """One piece of memory that a pool has taken from the driver."""
+
+    address: int
+    size: int
+    #: In address order. They tile the segment.
+    spans: list[Span]
+    #: The only stream that can reuse its free ranges, if there is one and it is known.
+    stream: int | None = None
+
+
+@dataclass(eq=False)
+class PoolProbe:
+    """One library's pool on one device. As it stands, a pool with no cache, counter or limit.
+
+    Reading must work from any thread, and must not touch the device.
+    """
+
+    device: str
+    library: str
+    name: str
+    #: False for managed memory, which is not charged to the process on the card.
+    resident: bool = True
+    #: The pool's number in the ledger.
+    id: int = -1
+
+    def held(self) -> int | None:
+        return None
+
+    def limit(self) -> int | None:
+        return None
+
+    def is_gone(self) -> bool:
+        return False
+
+    def segments(self) -> list[SegmentLayout] | None:
+        """None if the pool has no segments, or does not show them."""
+        return None
+
+    def largest_free_block(self) -> int | None:
+        """The largest request that the cache could serve, on any stream."""
+        return None
+
+
+class FailedRequest(NamedTuple):
+    """An allocation that ran out of memory, and the state of the device's pools just then."""
+
+    time: float
+    device: str
+    requested: int | None
+    site: int
+    #: Used and cached, by pool.
+    pools: dict[int, tuple[int, int]]
+
+
+class Books:
+    """A ledger, with the names of its devices and pools."""
+
+    def __init__(self) -> None:
+        self.ledger = native.Ledger()
+        #: Both are indexed by the ledger's numbers.
+        self.devices: list[str] = []
+        self.pools: list[PoolProbe] = []
+        self.failures: deque[FailedRequest] = deque(maxlen=MAX_FAILURES)
+        #: Held while pools are added. Re-entrant, as a destructor may allocate at any point.
+        self.lock = threading.RLock()
+
+    def add_pool(self, pool: PoolProbe, used: int = 0) -> None:
+        """``used`` is what the pool had handed out before it was found."""
+        with self.lock:
+            if pool.device not in self.devices:
+                self.devices.append(pool.device)
+            pool.id = self.ledger.add_pool(self.devices.index(pool.device), used, pool.held() or 0)
+            self.pools.append(pool)
+
+    def pools_on(self, device: str) -> list[PoolProbe]:
+        return [pool for pool in self.pools if pool.device == device]
+
+    def read_caches(self) -> None:
+        for pool in self.pools:
+            if (held := pool.held()) is not None:
+                self.ledger.set_held(pool.id, held)
+
+    def note_failure(self, device: str, requested: int | None, site: int = 0) -> None:
+        self.read_caches()
+        pools = {pool.id: self.ledger.usage(pool.id)[:2] for pool in self.pools_on(device)}
+        self.failures.append(FailedRequest(time.monotonic(), device, requested, site, pools))
+
+
+class Source:
+    """Made once the user's code has imported the library."""
+
+    def __init__(self, books: Books) -> None:
+        self.books = books
+
+    def attach(self) -> None:
+        raise NotImplementedError
+
+    def detach(self) -> None:
+        """Leave the library as it was. Also called after an ``attach`` that failed half-way."""
+        raise NotImplementedError
+
+    def reconcile(self) -> None:
+        """At a scope's edges: check that nothing bypasses the ledger, and that the counters agree."""
+
+    def release_caches(self) -> dict[str, str]:
+        """Give cached memory back. Returns, by device, why that failed."""
+        return {}
+
+
+def fault_name(library: str) -> str:
+    """What the user is told was switched off."""
+    return f"the recording of {library}"

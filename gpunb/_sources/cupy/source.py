@@ -1,0 +1,176 @@
+"""Decides which pool each of CuPy's blocks belongs to, and keeps those pools in step with the ledger."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+from cupy.cuda import memory, runtime
+from cupy_backends.cuda import stream as backend_stream
+
+from gpunb import _faults
+from gpunb._core import native
+from gpunb._devices import driver
+from gpunb._reports.devices import PINNED, cuda, ordinal
+from gpunb._sources.base import Books, PoolProbe, Source, fault_name
+from gpunb._sources.cupy.allocators import AllocatorTaps
+from gpunb._sources.cupy.pinned import PinnedMemoryTap
+from gpunb._sources.cupy.pools import AsyncPoolProbe, CountedProbe, MemoryPoolProbe, device_pools, is_managed
+
+#: Further ``MemoryPool``s on a device share one row.
+MAX_POOLS_PER_DEVICE = 16
+
+_PART = fault_name("cupy")
+_UNPOOLED_NAMES = {"Memory": "no pool", "ManagedMemory": "managed", "SystemMemory": "system"}
+
+
+class CupySource(Source):
+    """A route leads from a block's *owner* (its pool's weak reference, or else its type) to a probe."""
+
+    def __init__(self, books: Books) -> None:
+        super().__init__(books)
+        self._routes: dict[tuple[int, int], tuple[Any, PoolProbe]] = {}
+        self._probes: dict[tuple[str, str], PoolProbe] = {}
+        self._allocators = AllocatorTaps(self._find_pools_of)
+        self._pinned = PinnedMemoryTap(books)
+
+    def attach(self) -> None:
+        native.tap_cupy(self, memory, backend_stream.__pyx_capi__["get_stream_ptr"])
+        self._find_pools_in(cupy.get_default_memory_pool())
+        self._allocators.install()
+        self._pinned.install()
+
+    def detach(self) -> None:
+        native.untap_cupy()
+        self._pinned.remove()
+        self._allocators.remove()
+
+    def reconcile(self) -> None:
+        if self._allocators.restore():
+            self.books.ledger.mark_scopes_incomplete()
+        # What is found only now came straight from `pool.malloc`, and is booked as missed.
+        self._find_pools_in(cupy.get_default_memory_pool(), was_missed=True)
+        for probe in self._counted_probes():
+            native.reconcile_cupy(probe.id, probe.used)
+
+    def release_caches(self) -> dict[str, str]:
+        errors: dict[str, str] = {}
+        cards = [number for device in self.books.devices if (number := ordinal(device)) is not None]
+        for probe in self._counted_probes():
+            if probe.held() and (error := _run_on(ordinal(probe.device) or 0, probe.release_cache)):
+                errors[probe.device] = error
+        if self._pinned.holds_memory():
+            any_in_use = [*driver.devices_with_context(), *cards, 0][0]
+            if error := _run_on(any_in_use, self._pinned.release_cache):
+                errors[PINNED] = error
+        return errors
+
+    def add_route(self, block: Any, owner: Any) -> None:
+        """Called by the tap, for a block that has just been allocated from an owner it does not know."""
+        if _PART in _faults.switched_off:
+            return
+        with _faults.contained(_PART):
+            built_in = next(kind for kind in type(block).__mro__ if kind.__module__ == memory.__name__)
+            native.watch_cupy_frees(built_in)
+            self._route(owner, block.device_id, just_allocated=block.size)
+
+    def note_failure(self, size: int) -> None:
+        with _faults.contained(_PART):
+            self.books.note_failure(cuda(runtime.getDevice()), int(size), native.current_site())
+
+    def _counted_probes(self) -> list[CountedProbe]:
+        return [probe for probe in list(self._probes.values()) if isinstance(probe, CountedProbe)]
+
+    def _find_pools_of(self, allocator: Any) -> None:
+        with _faults.contained(_PART):
+            pool = getattr(allocator, "__self__", None)
+            if isinstance(pool, memory.MemoryPool):
+                self._find_pools_in(pool)
+            elif isinstance(pool, memory.MemoryAsyncPool) or allocator is memory.malloc_async:
+                for device in driver.devices_with_context():
+                    if driver.pool_bytes(driver.current_pool(device), "reserved"):
+                        self._route(memory.MemoryAsync, device)
+
+    def _find_pools_in(self, pool: Any, was_missed: bool = False) -> None:
+        for device, device_pool in device_pools(pool).items():
+            if device_pool.total_bytes():
+                # A plain weak reference is shared, so this is the object that the pool's blocks hold.
+                self._route(weakref.ref(device_pool), device, None if was_missed else 0)
+            elif device_pool.get_limit() and driver.has_context(device):
+                self._route(weakref.ref(device_pool), device)
+
+    def _route(self, owner: Any, device: int, just_allocated: int | None = 0) -> None:
+        """Memory that the owner had handed out already is its baseline, unless ``just_allocated`` is None."""
+        with self.books.lock:
+            if (id(owner), device) in self._routes:
+                return
+            self._forget_dead_pools()
+            probe = self._probe_for(owner, device)
+            if probe.id < 0:
+                used = probe.used() if isinstance(probe, CountedProbe) else None
+                # Other threads' first blocks may be in the count, yet still on their way to the ledger.
+                if used is None or just_allocated is None or native.cupy_calls_under_way() > 1:
+                    used = just_allocated = 0
+                self.books.add_pool(probe, max(used - just_allocated, 0))
+                self._pinned.show()
+            if isinstance(owner, type) and owner.__module__ == memory.__name__:
+                native.watch_cupy_frees(owner)
+            self._routes[id(owner), device] = owner, probe
+            native.set_cupy_route(
+                owner, device, probe.id, probe.held if isinstance(probe, CountedProbe) else None
+            )
+
+    def _probe_for(self, owner: Any, device: int) -> PoolProbe:
+        probe: PoolProbe
+        if isinstance(owner, weakref.ref):
+            name = self._name_pool(owner(), device)
+            probe = MemoryPoolProbe(cuda(device), "cupy", name, resident=not is_managed(owner()))
+        elif issubclass(owner, memory.MemoryAsync):
+            probe = AsyncPoolProbe(cuda(device), "cupy", "async")
+        else:
+            name = _UNPOOLED_NAMES.get(owner.__name__, "custom")
+            probe = PoolProbe(cuda(device), "cupy", name, resident=name not in ("managed", "system"))
+        probe = self._probes.setdefault((probe.device, probe.name), probe)
+        if isinstance(probe, MemoryPoolProbe):
+            probe.members = [*(member for member in probe.members if member() is not None), owner]
+            probe.is_shared = probe.id >= 0
+        return probe
+
+    def _name_pool(self, device_pool: Any, device: int) -> str:
+        if device_pools(cupy.get_default_memory_pool()).get(device) is device_pool:
+            return "default"
+        others = [
+            probe
+            for probe in self._probes.values()
+            if isinstance(probe, MemoryPoolProbe) and probe.device == cuda(device) and probe.name != "default"
+        ]
+        if len(others) >= MAX_POOLS_PER_DEVICE - 2:
+            return "further pools"
+        return f"{'managed ' if is_managed(device_pool) else ''}pool {len(others) + 2}"
+
+    def _forget_dead_pools(self) -> None:
+        for (key, device), (owner, _) in list(self._routes.items()):
+            if isinstance(owner, weakref.ref) and owner() is None:
+                native.remove_cupy_route(owner, device)
+                del self._routes[key, device]
+
+
+def _run_on(device: int, work: Callable[[], None]) -> str | None:
+    """Run ``work`` with ``device`` current, and give the error if it fails.
+
+    A thread of its own does it, because switching back would create a context on the caller's device.
+    """
+    errors = []
+
+    def run() -> None:
+        try:
+            runtime.setDevice(device)
+            work()
+        except Exception as error:
+            errors.append(str(error))
+
+    thread = threading.Thread(target=run, name="gpunb-release", daemon=True)
+    thread.start()
+    thread.join()
+    return errors[0] if errors else None

@@ -1,0 +1,106 @@
+"""``%%gpumem``, ``%gpumem cells`` and the footer of ``%gpumem auto``."""
+
+import heapq
+from collections.abc import Iterable, Iterator
+
+from gpunb._reports.profile import Cells, DeviceUsage, Footer, LineUsage, Profile
+from gpunb._views.parts import Bar, Column, Heading, Note, Part, Row, Segment, Table
+from gpunb._views.style import GREY, color, shorten, signed_size, size
+
+MAX_LINES_SHOWN = 30
+MAX_CELLS_SHOWN = 60
+
+_LINE_COLUMNS = (
+    Column("line"),
+    Column("allocated", "number"),
+    Column("at peak", "number"),
+    Column("source", "code"),
+)
+_NOT_EXACT = "≥ marks a lower bound: some memory came or went without passing through the recorded allocator."
+
+
+def describe(profile: Profile) -> Iterator[Part]:
+    moved = _moved(profile.devices, profile.lines)
+    if not moved:
+        yield Note("No pool's memory changed.")
+    for usage in moved:
+        yield from _describe_device(usage, [line for line in profile.lines if line.device == usage.device])
+    if any(usage.bound != "exact" for usage in moved):
+        yield Note(_NOT_EXACT)
+
+
+def _moved(devices: Iterable[DeviceUsage], lines: Iterable[LineUsage] = ()) -> list[DeviceUsage]:
+    allocated_on = {line.device for line in lines}
+    return [u for u in devices if u.rise or u.net or u.bound != "exact" or u.device in allocated_on]
+
+
+def _figures(usage: DeviceUsage) -> str:
+    peak, rise = size(usage.peak, usage.bound), size(usage.rise, usage.bound)
+    return f"peak {peak}, rise {rise}, net {signed_size(usage.net)}"
+
+
+def _describe_device(usage: DeviceUsage, lines: list[LineUsage]) -> Iterator[Part]:
+    yield Heading(usage.device, _figures(usage))
+    largest = heapq.nlargest(MAX_LINES_SHOWN, lines, key=lambda line: max(line.at_peak, line.allocated))
+    shown = [line for line in lines if any(line is each for each in largest)]
+    at_peak = [line for line in shown if line.at_peak]
+    colors = {id(line): color(index) for index, line in enumerate(at_peak)}
+    rows = [_line_row(line, colors.get(id(line), "transparent")) for line in shown]
+    segments = [
+        Segment(f"{line.where}: {size(line.at_peak)}", line.at_peak, colors[id(line)]) for line in at_peak
+    ]
+    if len(lines) > len(shown):
+        allocated = sum(line.allocated for line in lines) - sum(line.allocated for line in shown)
+        held = sum(line.at_peak for line in lines) - sum(line.at_peak for line in shown)
+        rows.append(
+            Row((f"{len(lines) - len(shown)} more lines", size(allocated), size(held), ""), (), "transparent")
+        )
+    if (earlier := usage.peak - sum(line.at_peak for line in lines)) > 0:
+        label = "from before" if usage.bound == "exact" else "from before, or untracked"
+        rows.append(Row((label, "", size(earlier), ""), (), GREY))
+        segments.insert(0, Segment(f"{label}: {size(earlier)}", earlier, GREY))
+    if usage.peak:
+        yield Bar(segments, usage.peak)
+    yield Table(_LINE_COLUMNS, rows)
+
+
+def _line_row(line: LineUsage, swatch: str, whole: LineUsage | None = None) -> Row:
+    """Frames that have under 1% of the user's line, both allocated and at the peak, are left out."""
+    whole = whole or line
+    frames = [
+        _line_row(frame, "transparent", whole)
+        for frame in line.frames
+        if frame.allocated * 100 > whole.allocated or frame.at_peak * 100 > whole.at_peak
+    ]
+    return Row((line.where, size(line.allocated), size(line.at_peak), shorten(line.source)), frames, swatch)
+
+
+def describe_cells(cells: Cells) -> Iterator[Part]:
+    if not cells:
+        yield Note("No cell has finished since `%load_ext gpunb`.")
+    rows = []
+    for profile in cells[-MAX_CELLS_SHOWN:]:
+        figures = [
+            (
+                usage.device,
+                size(usage.rise, usage.bound),
+                signed_size(usage.net),
+                size(usage.peak, usage.bound),
+            )
+            for usage in _moved(profile.devices)
+        ]
+        first, *further = figures or [("", "-", "-", "")]
+        rows.append(Row((f"In[{profile.execution_count}]", *first, shorten(profile.title, 60))))
+        rows += [Row(("", *each, "")) for each in further]
+    numbers = [Column(title, "number") for title in ("rise", "net", "peak")]
+    yield Table((Column("cell"), Column("device"), *numbers, Column("first line", "code")), rows)
+    if len(cells) > MAX_CELLS_SHOWN:
+        yield Note(f"The last {MAX_CELLS_SHOWN} of {len(cells):,} cells; `gpunb.cells()` holds them all.")
+    if cells.dropped:
+        yield Note(f"{cells.dropped:,} older cells were dropped.")
+    if any(usage.bound != "exact" for profile in cells[-MAX_CELLS_SHOWN:] for usage in profile.devices):
+        yield Note(_NOT_EXACT)
+
+
+def describe_footer(footer: Footer) -> Iterator[Part]:
+    yield Note("gpunb: " + "; ".join(f"{usage.device} {_figures(usage)}" for usage in footer.devices))

@@ -1,0 +1,1 @@
+"""The timeline as text, as a matplotlib figure, and live."""

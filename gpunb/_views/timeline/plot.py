@@ -1,0 +1,135 @@
+"""The timeline as a matplotlib figure. It does not use pyplot, so it is safe on any thread."""
+
+import io
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.path import Path
+from matplotlib.ticker import MaxNLocator
+
+from gpunb._reports.timeline import DeviceTimeline, Timeline
+from gpunb._views.style import ALERT, color, size
+from gpunb._views.timeline.axis import FOLD_SECONDS, FoldedAxis
+from gpunb._views.timeline.summary import figures
+
+#: A limit or capacity is drawn if the pools have reached this share of it.
+_CEILING_SHARE = 0.4
+_WIDTH_INCHES, _PANEL_INCHES, _MARGIN_INCHES = 9.5, 2.0, 0.45
+_PNG_DPI = 150
+_FOLD_MARK = Path([(-0.9, -1), (-0.1, 1), (0.1, -1), (0.9, 1)], [Path.MOVETO, Path.LINETO] * 2)
+
+
+class TimelineFigure(Figure):
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        """Lets a notebook show the figure even if pyplot has never been imported."""
+        image = io.BytesIO()
+        self.savefig(image, format="png", dpi=_PNG_DPI)
+        return image.getvalue(), {"width": round(self.get_figwidth() * 96)}
+
+
+def draw(timeline: Timeline) -> TimelineFigure:
+    devices = [device for device in timeline.devices if device.peak] or list(timeline.devices[-1:])
+    height = _PANEL_INCHES * len(devices) + _MARGIN_INCHES
+    figure = TimelineFigure(figsize=(_WIDTH_INCHES, height))
+    figure.set_layout_engine("none")
+    axis = FoldedAxis(timeline)
+    for row, device in enumerate(devices):
+        bottom = height - (row + 1) * _PANEL_INCHES + 0.1
+        axes = figure.add_axes((0.08, bottom / height, 0.72, (_PANEL_INCHES - 0.62) / height))
+        _draw_bands(axes, timeline, axis)
+        _draw_device(axes, device, axis)
+        for failure in timeline.failures:
+            if failure.device == device.device:
+                x = float(axis.position(failure.time))
+                axes.plot([x, x], [0, 0.94], color=ALERT, linewidth=1, transform=axes.get_xaxis_transform())
+                axes.plot(
+                    x, 0.94, "X", color=ALERT, transform=axes.get_xaxis_transform(), label="out of memory"
+                )
+        _finish(axes, device, axis)
+    remarks = [f"; idle stretches (//) folded to {FOLD_SECONDS:g} s"] * bool(axis.folds)
+    remarks += ["; old history is coarser, with its peaks kept"] * timeline.merged
+    figure.axes[-1].set_xlabel("seconds" + "".join(remarks), fontsize=8)
+    return figure
+
+
+def _draw_bands(axes: Axes, timeline: Timeline, axis: FoldedAxis) -> None:
+    ink = matplotlib.rcParams["text.color"]
+    spans = [axis.position([band.start, band.end or timeline.now]) for band in timeline.bands]
+    shapes = [[(start, 0), (start, 1), (end, 1), (end, 0)] for start, end in spans]
+    transform = axes.get_xaxis_transform()
+    axes.add_collection(
+        PolyCollection(shapes, transform=transform, color=ink, alpha=0.06, linewidth=0.6, zorder=0),
+        autolim=False,
+    )
+    # Where labels would collide, the cell that needed most wins.
+    rises = [band.profile.rise() if band.profile else 0 for band in timeline.bands]
+    labelled: list[float] = []
+    for index in np.argsort(rises, kind="stable")[::-1]:
+        start = spans[index][0]
+        if all(abs(start - other) > axis.length / 15 for other in labelled):
+            labelled.append(start)
+            label = f"In[{timeline.bands[index].execution_count}]"
+            axes.text(start, 1.02, label, transform=transform, fontsize=7, alpha=0.75, usetex=False)
+
+
+def _draw_device(axes: Axes, device: DeviceTimeline, axis: FoldedAxis) -> None:
+    ink = matplotlib.rcParams["text.color"]
+    ceiling = device.limit or device.capacity
+    samples = np.zeros((len(device.pools), len(device.buckets), 4))
+    for index, bucket in enumerate(device.buckets):
+        samples[: len(bucket.pools), index] = bucket.pools
+    used, cached = samples[..., 2], samples[..., 3]
+    top = max((used + cached).sum(axis=0).max(initial=0), device.peak, 1 << 20)
+    if ceiling and top >= ceiling * _CEILING_SHARE:
+        label = f"{'limit' if device.limit else 'capacity'}, {size(ceiling)}"
+        axes.axhline(ceiling, color=ALERT, linestyle=(0, (5, 3)), linewidth=1, label=label)
+        top = max(top, ceiling)
+    axes.set_ylim(0, top * 1.08)
+    if not device.buckets:
+        return
+
+    starts = axis.position([bucket.start for bucket in device.buckets])
+    x = np.append(starts, axis.length)
+    floor = np.zeros(len(x))
+    for kind, layers, alpha in (("used", used, 0.9), ("cached", cached, 0.22)):
+        for index, (pool, layer) in enumerate(zip(device.pools, layers, strict=True)):
+            if layer.any():
+                level = floor + np.append(layer, layer[-1])
+                label = f"{pool.label} {kind}"
+                axes.fill_between(
+                    x, floor, level, step="post", color=color(index), alpha=alpha, lw=0, label=label
+                )
+                floor = level
+
+    ends = axis.position([bucket.end for bucket in device.buckets])
+    levels = np.column_stack([[bucket.high for bucket in device.buckets], used.sum(axis=0)]).ravel()
+    edges = np.append(np.column_stack([starts, ends]).ravel(), axis.length)
+    axes.step(edges, np.append(levels, levels[-1]), where="post", color=ink, linewidth=0.8, label="peak")
+
+
+def _finish(axes: Axes, device: DeviceTimeline, axis: FoldedAxis) -> None:
+    title = f"{device.device}  {device.name}:  {figures(device)}"
+    axes.set_title(title, loc="left", fontsize=9, pad=14, parse_math=False, usetex=False)
+    top = axes.get_ylim()[1]
+    unit = 1024 ** int(np.log(top / 2) / np.log(1024))
+    ticks = MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(0, top / unit) * unit
+    shown = [int(tick) for tick in ticks if tick <= top]
+    axes.set_yticks(shown, [size(tick) if tick else "0" for tick in shown])
+    axes.set_xlim(0, axis.length)
+    axes.tick_params(labelsize=8, length=2)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.25, linewidth=0.5)
+    axes.set_axisbelow(True)
+    if axis.folds:
+        ink = matplotlib.rcParams["text.color"]
+        axes.plot(
+            axis.folds, np.zeros(len(axis.folds)), ls="", marker=_FOLD_MARK, mew=0.7, color=ink, clip_on=False
+        )
+    handles, labels = axes.get_legend_handles_labels()
+    if entries := dict(zip(labels, handles, strict=True)):
+        axes.legend(
+            entries.values(), entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8
+        )

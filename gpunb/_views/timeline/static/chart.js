@@ -1,0 +1,219 @@
+// Draws one device on a canvas. Greys are the text colour made transparent, so any theme works.
+
+const MARGIN = { left: 58, right: 6, top: 20, bottom: 18 };
+const ALERT = "#d55e00";
+// In "fit" mode, a limit or capacity is drawn once the pools have reached this share of it.
+const CEILING_SHARE = 0.4;
+
+class Chart {
+  // `scene` is {data, axis, from, to, showCeiling, ink, font}; `from` and `to` are positions.
+  constructor(canvas, device, scene) {
+    Object.assign(this, scene, { device, canvas });
+    this.scale = window.devicePixelRatio || 1;
+    [this.left, this.right] = [MARGIN.left, Math.max(canvas.clientWidth - MARGIN.right, MARGIN.left + 1)];
+    [this.top, this.bottom] = [MARGIN.top, canvas.clientHeight - MARGIN.bottom];
+    this.columns = this.#sampleColumns();
+    this.ceiling = device.limit ?? device.capacity;
+    const highest = this.columns.reduce((most, column) => Math.max(most, column.high, column.held), 1 << 20);
+    const near = this.ceiling && (scene.showCeiling || highest >= this.ceiling * CEILING_SHARE);
+    this.range = 1.08 * Math.max(highest, near ? this.ceiling : 0);
+  }
+
+  x(time) {
+    return this.#xOfPosition(this.axis.position(time));
+  }
+
+  y(bytes) {
+    return this.bottom - (bytes / this.range) * (this.bottom - this.top);
+  }
+
+  positionAt(x) {
+    return this.from + ((x - this.left) / (this.right - this.left)) * (this.to - this.from);
+  }
+
+  #xOfPosition(position) {
+    return this.left + ((position - this.from) / (this.to - this.from)) * (this.right - this.left);
+  }
+
+  // A band's edges in pixels. The shortest cell is still wide enough to see.
+  extent(band) {
+    const start = this.x(band.start);
+    return [start, Math.max(this.x(band.end ?? this.data.now), start + 1.5)];
+  }
+
+  // For each pixel: the last bucket begun by then, and the highest use within that pixel.
+  #sampleColumns() {
+    const { buckets } = this.device;
+    const columns = [];
+    let next = Math.max(lastIndex(buckets, (bucket) => this.x(bucket[START]) < this.left), 0);
+    for (let x = this.left; x < this.right; x++) {
+      let bucket = buckets[next - 1];
+      const lasting = bucket && this.x(bucket[END]) > x;
+      let high = lasting ? bucket[HIGH] : 0;
+      for (; next < buckets.length && this.x(buckets[next][START]) < x + 1; next++) {
+        bucket = buckets[next];
+        if (this.x(bucket[END]) >= x) high = Math.max(high, bucket[HIGH]);
+      }
+      const used = sumOf(bucket, usedOf);
+      columns.push({ bucket, used, held: used + sumOf(bucket, cachedOf), high: Math.max(high, used) });
+    }
+    return columns;
+  }
+
+  draw(pointer) {
+    const { canvas, scale } = this;
+    [canvas.width, canvas.height] = [canvas.clientWidth * scale, canvas.clientHeight * scale];
+    this.pen = canvas.getContext("2d");
+    this.pen.scale(scale, scale);
+    this.pen.font = `10.5px ${this.font}`;
+    this.#drawBands(pointer?.band);
+    this.#drawSizeAxis();
+    this.#drawPools();
+    this.#drawTimeAxis();
+    this.#drawCeiling();
+    this.#drawFailures();
+    if (pointer) this.#fill(this.ink, 0.55).fillRect(pointer.x, this.top, 1, this.bottom - this.top);
+  }
+
+  #fill(style, alpha) {
+    return Object.assign(this.pen, { fillStyle: style, strokeStyle: style, globalAlpha: alpha });
+  }
+
+  #label(text, x, y, align, alpha = 0.68, color = this.ink) {
+    Object.assign(this.#fill(color, alpha), { textAlign: align, textBaseline: "middle" }).fillText(text, x, y);
+  }
+
+  #drawBands(hovered) {
+    const visible = [];
+    for (const band of this.data.bands) {
+      const [start, end] = this.extent(band).map((x) => clamp(x, this.left, this.right));
+      if (end <= start) continue;
+      visible.push({ band, start, end });
+      const width = Math.max(end - start - 1, 1.5);
+      this.#fill(this.ink, band === hovered ? 0.11 : 0.045).fillRect(start, this.top, width, this.bottom - this.top);
+      this.#fill(this.ink, band === hovered ? 0.8 : 0.35).fillRect(start, this.top - 2, width, 2);
+    }
+    // Where labels would collide, the running cell wins, and then the one that needed most.
+    const need = ({ band }) => (band.end === null ? Number.MAX_VALUE : (band.usage[this.device.device]?.rise ?? 0));
+    const taken = [];
+    for (const { band, start, end } of visible.sort((a, b) => need(b) - need(a) || b.end - b.start - (a.end - a.start))) {
+      const name = `In[${band.count}]`;
+      const width = this.pen.measureText(name).width;
+      const left = Math.min(start, this.right - width);
+      if (taken.some(([from, to]) => left < to + 5 && from < left + width + 5)) continue;
+      const title = this.#fit(band.title, end - left - width - 14);
+      taken.push([left, left + width + (title ? 6 + this.pen.measureText(title).width : 0)]);
+      this.#label(name, left, this.top - 10, "left", 0.85);
+      this.#label(title, left + width + 6, this.top - 10, "left", 0.55);
+    }
+  }
+
+  #fit(text, room) {
+    const width = this.pen.measureText(text).width;
+    if (width <= room) return text;
+    return room < 40 ? "" : `${text.slice(0, Math.floor((text.length * room) / width) - 2)}…`;
+  }
+
+  #drawSizeAxis() {
+    const unit = unitOf(this.range / 1.5);
+    const step = roundStep(this.range / 1024 ** unit / 4.5);
+    for (let index = 0; index * step * 1024 ** unit <= this.range; index++) {
+      const y = Math.round(this.y(index * step * 1024 ** unit));
+      this.#fill(this.ink, index ? 0.09 : 0.4).fillRect(this.left, y, this.right - this.left, 1);
+      this.#label(index ? `${+(index * step).toPrecision(6)} ${UNITS[unit]}` : "0", this.left - 7, y, "right");
+    }
+  }
+
+  #drawTimeAxis() {
+    const least = ((this.to - this.from) * 85) / (this.right - this.left);
+    const [unit, name] = least > 1800 ? [3600, "h"] : least > 30 ? [60, "min"] : [1, "s"];
+    const step = roundStep(least / unit);
+    for (let index = Math.ceil(this.from / unit / step); index * step * unit <= this.to; index++) {
+      const x = Math.round(this.#xOfPosition(index * step * unit));
+      this.#fill(this.ink, 0.4).fillRect(x, this.bottom, 1, 4);
+      if (x < this.right - 16) this.#label(`${+(index * step).toPrecision(10)} ${name}`, x, this.bottom + 12, "center");
+    }
+    const pen = this.#fill(this.ink, 0.7);
+    pen.beginPath();
+    for (const fold of this.axis.folds) {
+      const x = this.#xOfPosition(fold.position + FOLD_SECONDS / 2);
+      if (x < this.left || x > this.right) continue;
+      for (const shift of [-1.5, 1.5]) {
+        pen.moveTo(x + shift - 1.5, this.bottom + 4);
+        pen.lineTo(x + shift + 1.5, this.bottom - 3);
+      }
+    }
+    pen.stroke();
+  }
+
+  // Adds a stepped line through `levels`, one for each pixel, to the current path.
+  #trace(levels, backwards = false) {
+    for (let step = 0; step < levels.length; step++) {
+      const index = backwards ? levels.length - 1 - step : step;
+      const y = this.y(levels[index]);
+      this.pen.lineTo(this.left + index + Number(backwards), y);
+      this.pen.lineTo(this.left + index + Number(!backwards), y);
+    }
+  }
+
+  #area(floor, level) {
+    this.pen.beginPath();
+    this.#trace(level);
+    this.#trace(floor, true);
+  }
+
+  // Cached memory differs from used by texture as well as by shade.
+  #hatching(color) {
+    const size = Math.round(6 * this.scale);
+    const tile = Object.assign(document.createElement("canvas"), { width: size, height: size });
+    const pen = Object.assign(tile.getContext("2d"), { strokeStyle: color, lineWidth: this.scale });
+    for (const shift of [-size, 0, size]) {
+      pen.moveTo(shift - 1, size + 1);
+      pen.lineTo(shift + size + 1, -1);
+    }
+    pen.stroke();
+    const pattern = this.pen.createPattern(tile, "repeat");
+    pattern.setTransform(new DOMMatrix().scale(1 / this.scale));
+    return pattern;
+  }
+
+  #drawPools() {
+    let floor = this.columns.map(() => 0);
+    for (const levelOf of [usedOf, cachedOf]) {
+      this.device.pools.forEach(([, color], pool) => {
+        const level = this.columns.map(({ bucket }, index) => floor[index] + levelOf(bucket, pool));
+        this.#area(floor, level);
+        this.#fill(color, levelOf === usedOf ? 0.88 : 0.1).fill();
+        if (levelOf === cachedOf) this.#fill(this.#hatching(color), 0.4).fill();
+        floor = level;
+      });
+    }
+    const highs = this.columns.map(({ high }) => high);
+    this.#area(this.columns.map(({ used }) => used), highs);
+    this.#fill(this.device.pools[0]?.[1] ?? this.ink, 0.33).fill();
+    this.pen.beginPath();
+    this.#trace(highs);
+    this.#fill(this.ink, 0.72).stroke();
+  }
+
+  #drawCeiling() {
+    if (!this.ceiling || this.ceiling > this.range) return;
+    const y = Math.round(this.y(this.ceiling));
+    for (let x = this.left; x < this.right; x += 9) this.#fill(ALERT, 1).fillRect(x, y, Math.min(5, this.right - x), 1.25);
+    const text = `${this.device.limit ? "limit" : "capacity"} ${formatSize(this.ceiling)}`;
+    this.#label(text, this.left + 5, y + 9, "left", 1, ALERT);
+  }
+
+  #drawFailures() {
+    for (const [time, device] of this.data.failures) {
+      const x = this.x(time);
+      if (device !== this.device.device || x < this.left || x > this.right) continue;
+      const pen = this.#fill(ALERT, 1);
+      pen.fillRect(x - 0.75, this.top, 1.5, this.bottom - this.top);
+      pen.beginPath();
+      pen.arc(x, this.top + 7, 6.5, 0, 2 * Math.PI);
+      pen.fill();
+      this.#label("!", x, this.top + 7.5, "center", 1, "#fff");
+    }
+  }
+}

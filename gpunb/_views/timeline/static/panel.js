@@ -1,0 +1,51 @@
+// One device: its figures as text, its chart and its legend.
+
+class Panel {
+  title = element("div", "gpunb-title");
+  figures = element("div", "gpunb-figures");
+  canvas = element("canvas", "gpunb-chart");
+  legend = element("div", "gpunb-legend");
+  root = element("section", "gpunb-panel", element("header", "", this.title, this.figures), this.canvas, this.legend);
+  chart = null;
+  #described = null;
+
+  constructor(name) {
+    this.root.dataset.device = name;
+    this.canvas.setAttribute("role", "img");
+  }
+
+  // The text is always the current state; the chart shows `drawn`, which stands still during a pause.
+  update(device, drawn, scene, pointerX) {
+    if (device !== this.#described) this.#describe(device);
+    this.#described = device;
+    this.root.classList.toggle("gpunb-unused", !device.peak);
+    this.chart = device.peak && this.canvas.clientWidth ? new Chart(this.canvas, drawn ?? device, scene) : null;
+    const point = this.chart && pointerX !== null ? inspect(this.chart, pointerX) : null;
+    this.chart?.draw(point);
+    return point;
+  }
+
+  #describe(device) {
+    const last = device.buckets.at(-1);
+    const figure = (label, text) => element("span", "", element("span", "gpunb-faint", `${label} `), element("b", "", text));
+    const room = device.capacity && device.inUse !== null ? `${formatSize(device.capacity - device.inUse)} free of ` : "";
+    const detail = [device.name, device.capacity && room + formatSize(device.capacity)].filter(Boolean).join(" · ");
+    this.title.replaceChildren(element("b", "", device.device), " ", element("span", "gpunb-faint", detail));
+    const figures = [
+      figure("used", formatSize(sumOf(last, usedOf))),
+      figure("cached", formatSize(sumOf(last, cachedOf))),
+      figure("peak", formatSize(device.peak, device.bound)),
+    ];
+    this.figures.replaceChildren(...(device.peak ? figures : [element("span", "gpunb-faint", "nothing allocated yet")]));
+    this.canvas.setAttribute("aria-label", `${device.device}: ${figures.map((node) => node.textContent).join(", ")}`);
+
+    const entry = (color, kind, text) => element("span", "", swatch(color, kind), text);
+    const entries = device.pools.map(([label, color], pool) =>
+      entry(color, "used", device.pools.length > 1 ? `${label} ${formatSize(usedOf(last, pool))}` : label),
+    );
+    if (device.device !== "host" || sumOf(last, cachedOf)) entries.push(entry(device.pools[0]?.[1], "cached", "cached"));
+    entries.push(entry("currentColor", "peak", "peak"));
+    if (device.limit) entries.push(entry(ALERT, "limit", `limit ${formatSize(device.limit)}`));
+    this.legend.replaceChildren(...entries);
+  }
+}

@@ -1,0 +1,93 @@
+// The timeline as far as the browser knows it, shared by all the views of one widget.
+
+const MAX_BUCKETS = 12000;
+const MAX_BANDS = 2000;
+// A bucket is [start, end, high, used, cached, used, cached, ...], with one pair for each pool.
+const [START, END, HIGH, LEVELS] = [0, 1, 2, 3];
+
+const usedOf = (bucket, pool) => bucket?.[LEVELS + 2 * pool] ?? 0;
+const cachedOf = (bucket, pool) => bucket?.[LEVELS + 2 * pool + 1] ?? 0;
+
+function sumOf(bucket, levelOf) {
+  let sum = 0;
+  for (let pool = 0; bucket && LEVELS + 2 * pool < bucket.length; pool++) sum += levelOf(bucket, pool);
+  return sum;
+}
+
+// Halves the resolution of the older half, keeping its peaks.
+function thin(buckets) {
+  const older = (buckets.length >> 2) * 2;
+  const merged = [];
+  for (let index = 0; index < older; index += 2) {
+    const [first, second] = [buckets[index], buckets[index + 1]];
+    if (second[START] - first[END] > FOLD_SECONDS && index > older / 2) merged.push(first, second);
+    else merged.push([first[START], second[END], Math.max(first[HIGH], second[HIGH]), ...second.slice(LEVELS)]);
+  }
+  return merged.concat(buckets.slice(older));
+}
+
+function deviceOrder({ device }) {
+  return { pinned: 1e6, host: 1e6 + 1 }[device] ?? Number(device.split(":")[1]);
+}
+
+class Store {
+  devices = [];
+  bands = [];
+  failures = [];
+  origin = 0;
+  // How far the history is known to have no gap.
+  completeUntil = 0;
+  // "live", "ended" when recording has stopped, or "gone" with the kernel.
+  state = "live";
+  listeners = new Set();
+  #now = 0;
+  #nowArrived = 0;
+
+  get isBusy() {
+    return this.state === "live" && this.bands.at(-1)?.end === null;
+  }
+
+  get hasGap() {
+    return this.completeUntil < this.#now;
+  }
+
+  // While a cell runs the clock is the browser's, so that a quiet cell costs no messages.
+  get now() {
+    return this.#now + (this.isBusy ? (performance.now() - this.#nowArrived) / 1000 : 0);
+  }
+
+  apply(message) {
+    if (message.now < this.#now) return;
+    this.origin = message.origin;
+    if (message.since <= this.completeUntil) this.completeUntil = message.now;
+    [this.#now, this.#nowArrived] = [message.now, performance.now()];
+    message.devices.forEach((device) => this.#applyDevice(device));
+    const starts = new Set(message.bands.map((band) => band.start));
+    const kept = this.bands.filter((band) => band.end !== null && !starts.has(band.start));
+    this.bands = [...kept, ...message.bands].sort((a, b) => a.start - b.start).slice(-MAX_BANDS);
+    this.failures = [...this.failures.filter(([time]) => time < message.since), ...message.failures];
+    if (message.ended) this.state = "ended";
+    this.#changed();
+  }
+
+  loseKernel() {
+    if (this.state !== "live") return;
+    const now = this.now;
+    this.bands = this.bands.map((band) => ({ ...band, end: band.end ?? now }));
+    this.state = "gone";
+    this.#changed();
+  }
+
+  #applyDevice(update) {
+    const old = this.devices.find(({ device }) => device === update.device)?.buckets ?? [];
+    const from = update.buckets[0]?.[START] ?? Infinity;
+    let buckets = old.slice(0, lastIndex(old, (bucket) => bucket[START] < from) + 1).concat(update.buckets);
+    if (buckets.length > MAX_BUCKETS) buckets = thin(buckets);
+    this.devices = [...this.devices.filter(({ device }) => device !== update.device), { ...update, buckets }];
+    this.devices.sort((a, b) => deviceOrder(a) - deviceOrder(b));
+  }
+
+  #changed() {
+    this.listeners.forEach((listener) => listener());
+  }
+}

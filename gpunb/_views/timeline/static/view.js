@@ -1,0 +1,208 @@
+// One view of a store: the toolbar, the panels, and hover, zoom, pan and pause. None of it needs the kernel.
+
+const DEFAULT_SPAN = 60;
+const MIN_SPAN = 0.002;
+const STATE_TEXT = {
+  ended: "Recording has stopped.",
+  gone: "The kernel is gone: this is its last state. Run the cell again to go on.",
+};
+
+class View {
+  #panels = new Map();
+  // The seconds in view, at most; Infinity shows everything.
+  #span = DEFAULT_SPAN;
+  // The position of the right edge, or null while it follows the newest data.
+  #end = null;
+  // The store's contents at the moment of pausing.
+  #paused = null;
+  #showCeiling = false;
+  #pointer = null;
+  #dragFrom = null;
+  #frame = 0;
+  #ink = "";
+
+  constructor(store, host) {
+    this.store = store;
+    this.status = element("span", "gpunb-status");
+    this.status.setAttribute("role", "status");
+    this.buttons = {
+      pause: this.#button("Pause", "Hold the picture still (space)", () => this.#togglePause()),
+      out: this.#button("−", "Zoom out", () => this.#zoom(2)),
+      in: this.#button("+", "Zoom in. Or Ctrl+scroll; drag to pan; double-click to reset", () => this.#zoom(0.5)),
+      all: this.#button("All", "Show the whole history", () => this.#follow(this.#span === Infinity ? DEFAULT_SPAN : Infinity)),
+      ceiling: this.#button("Capacity", "Scale up to the limit or capacity", () => (this.#showCeiling = !this.#showCeiling)),
+    };
+    this.body = element("div");
+    this.tooltip = element("div", "gpunb-tip");
+    this.tooltip.popover = "manual"; // the top layer, where no output area can clip it
+    const toolbar = element("div", "gpunb-toolbar", this.status, element("span", "gpunb-buttons", ...Object.values(this.buttons)));
+    this.root = element("div", "gpunb-watch tex2jax_ignore mathjax_ignore", toolbar, this.body, this.tooltip);
+    this.root.tabIndex = 0;
+    this.root.dataset.lmSuppressShortcuts = "true";
+    this.root.addEventListener("keydown", (event) => this.#onKey(event));
+    host.append(this.root);
+
+    store.listeners.add(this.invalidate);
+    this.resizes = new ResizeObserver(this.invalidate);
+    this.resizes.observe(this.root);
+    this.clock = setInterval(() => {
+      const themeChanged = getComputedStyle(this.root).color !== this.#ink;
+      if (themeChanged || (store.isBusy && !this.#paused)) this.invalidate();
+    }, 100);
+  }
+
+  remove() {
+    this.store.listeners.delete(this.invalidate);
+    this.resizes.disconnect();
+    clearInterval(this.clock);
+    cancelAnimationFrame(this.#frame);
+    this.root.remove();
+  }
+
+  invalidate = () => {
+    this.#frame ||= requestAnimationFrame(() => {
+      this.#frame = 0;
+      this.#render();
+    });
+  };
+
+  #button(text, hint, act) {
+    const button = Object.assign(element("button", "", text), { title: hint, type: "button" });
+    button.addEventListener("click", () => (act(), this.invalidate()));
+    return button;
+  }
+
+  #snapshot() {
+    const { devices, bands, failures, origin, now } = this.store;
+    return { devices, bands, failures, origin, now };
+  }
+
+  #togglePause() {
+    const isHeld = this.#paused || this.#end !== null;
+    [this.#paused, this.#end] = [isHeld ? null : this.#snapshot(), null];
+  }
+
+  #follow(span) {
+    [this.#span, this.#end] = [span, null];
+  }
+
+  // A little room past the newest event shows the level that it left.
+  #window(axis) {
+    const whole = Math.max(axis.length * 1.02, 0.5);
+    const span = Math.min(this.#span, whole);
+    const newest = Math.max(axis.length + span / 51, span);
+    const to = clamp(this.#end ?? newest, span, newest);
+    return { from: to - span, to, whole, newest };
+  }
+
+  // `share` is how far across the chart the point lies that stays put.
+  #zoom(factor, share = this.#end === null ? 1 : 0.5) {
+    const { from, to, whole } = this.window;
+    const span = clamp((to - from) * factor, MIN_SPAN, whole);
+    if (span >= whole) return this.#follow(Infinity);
+    this.#span = span;
+    if (share < 1) this.#end = from + share * (to - from) + (1 - share) * span;
+    this.window = this.#window(this.axis);
+  }
+
+  #pan(share) {
+    const { from, to, newest } = this.window;
+    const end = to + share * (to - from);
+    [this.#span, this.#end] = end >= newest ? [this.#span, null] : [to - from, end];
+    this.window = this.#window(this.axis);
+  }
+
+  #onKey(event) {
+    const act = {
+      " ": () => this.#togglePause(),
+      "+": () => this.#zoom(0.5),
+      "-": () => this.#zoom(2),
+      ArrowLeft: () => this.#pan(-0.2),
+      ArrowRight: () => this.#pan(0.2),
+    }[event.key];
+    if (!act || event.target !== this.root || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    act();
+    this.invalidate();
+  }
+
+  #addPanel(name) {
+    const panel = new Panel(name);
+    const width = () => panel.chart.right - panel.chart.left;
+    const on = (type, act) =>
+      panel.canvas.addEventListener(type, (event) => panel.chart && (act(event), this.invalidate()), { passive: false });
+    on("pointerdown", (event) => {
+      if (event.button !== 0) return;
+      this.#dragFrom = event.clientX;
+      panel.canvas.setPointerCapture(event.pointerId);
+    });
+    on("lostpointercapture", () => (this.#dragFrom = null));
+    on("pointerleave", () => (this.#pointer = null));
+    on("pointermove", (event) => {
+      const dragging = this.#dragFrom !== null;
+      this.#pointer = dragging ? null : { panel, x: event.offsetX, clientX: event.clientX, clientY: event.clientY };
+      if (!dragging) return;
+      this.#pan((this.#dragFrom - event.clientX) / width());
+      this.#dragFrom = event.clientX;
+    });
+    on("dblclick", () => this.#follow(DEFAULT_SPAN));
+    on("wheel", (event) => {
+      // Until the widget has been clicked, the plain wheel scrolls the notebook.
+      if (!event.ctrlKey && !event.metaKey && !this.root.contains(document.activeElement)) return;
+      event.preventDefault();
+      const share = clamp((event.offsetX - panel.chart.left) / width(), 0, 1);
+      if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) this.#pan(event.deltaX / width());
+      else this.#zoom(Math.exp(clamp(event.deltaY, -60, 60) / 150), share);
+    });
+    this.#panels.set(name, panel);
+  }
+
+  #render() {
+    const style = getComputedStyle(this.root);
+    this.#ink = style.color;
+    const data = this.#paused ?? this.#snapshot();
+    this.axis = new FoldedAxis(data);
+    this.window = this.#window(this.axis);
+    const { from, to } = this.window;
+    const scene = { data, axis: this.axis, from, to, showCeiling: this.#showCeiling, ink: style.color, font: style.fontFamily };
+
+    const { devices } = this.store;
+    if (devices.length !== this.#panels.size) {
+      devices.filter(({ device }) => !this.#panels.has(device)).forEach(({ device }) => this.#addPanel(device));
+      this.body.replaceChildren(...devices.map(({ device }) => this.#panels.get(device).root));
+    }
+    let tip = null;
+    for (const device of devices) {
+      const panel = this.#panels.get(device.device);
+      const drawn = data.devices.find((each) => each.device === device.device);
+      const point = panel.update(device, drawn, scene, this.#pointer?.panel === panel ? this.#pointer.x : null);
+      if (point) tip = describePoint(panel.chart, point);
+    }
+    this.#renderToolbar();
+    this.#renderTooltip(tip);
+  }
+
+  #renderToolbar() {
+    const { state, isBusy, bands } = this.store;
+    const isHeld = Boolean(this.#paused) || this.#end !== null;
+    const text = STATE_TEXT[state] ?? (isHeld ? "Paused" : isBusy ? `Running In[${bands.at(-1).count}]` : "Live");
+    if (this.status.textContent !== text) this.status.textContent = text;
+    this.status.dataset.state = state === "live" && isHeld ? "paused" : state;
+    const label = isHeld ? "Resume" : "Pause";
+    if (this.buttons.pause.textContent !== label) this.buttons.pause.textContent = label;
+    this.buttons.all.setAttribute("aria-pressed", this.#span === Infinity);
+    this.buttons.ceiling.setAttribute("aria-pressed", this.#showCeiling);
+  }
+
+  #renderTooltip(rows) {
+    if (!this.root.isConnected) return;
+    this.tooltip.togglePopover(Boolean(rows));
+    if (!rows) return;
+    this.tooltip.replaceChildren(...rows);
+    const { clientX, clientY } = this.#pointer;
+    const { offsetWidth, offsetHeight } = this.tooltip;
+    const fitsRight = clientX + 16 + offsetWidth < window.innerWidth;
+    this.tooltip.style.left = `${Math.max(fitsRight ? clientX + 16 : clientX - 16 - offsetWidth, 0)}px`;
+    this.tooltip.style.top = `${clamp(clientY - 20, 0, window.innerHeight - offsetHeight)}px`;
+  }
+}
