@@ -1,0 +1,183 @@
+"""StreamExecutor beside hand-written streams, the default stream and ThreadPoolExecutor.
+
+Run ``python benchmarks/streams.py``. With no GPU, only the cost of a task is measured, on host streams.
+Contenders run back to back in a rotating order, and each figure is a median over the rounds.
+"""
+
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy
+from tabulate import tabulate
+
+from gpunb.streams import Stream, StreamExecutor
+
+WORKERS = 4
+TASKS = 300
+PIPELINE_BYTES = 1 << 30
+
+KERNEL = """
+float value = x;
+for (int step = 0; step < steps; ++step) value = fmaf(value, scale, 1.0f);
+x = value;
+"""
+
+
+def race(contenders, rounds):
+    """The seconds that each contender took in each round, after one round to warm up."""
+    names = list(contenders)
+    seconds = {name: [] for name in names}
+    for turn in range(rounds + 1):
+        for name in numpy.roll(names, turn):
+            start = time.perf_counter()
+            contenders[name]()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: numpy.array(times[1:]) for name, times in seconds.items()}
+
+
+def task_cost(xp, finish):
+    array = xp.ones(1024, "float32")
+
+    def nothing(_):
+        pass
+
+    def add(array):
+        return array + array
+
+    def one_by_one(executor, task):
+        for _ in range(TASKS):
+            executor.submit(task, array).result()
+        finish()
+
+    def all_at_once(executor, task):
+        for _ in executor.map(task, [array] * TASKS):
+            pass
+        finish()
+
+    rows = []
+    for task, what in ((nothing, "nothing"), (add, "a + a")):
+        for pattern, how in ((one_by_one, "one by one"), (all_at_once, "map")):
+            with ThreadPoolExecutor(WORKERS) as plain, StreamExecutor(WORKERS) as ours:
+                seconds = race(
+                    {
+                        name: lambda executor=executor, pattern=pattern, task=task: pattern(executor, task)
+                        for name, executor in (("plain", plain), ("control", plain), ("ours", ours))
+                    },
+                    rounds=21,
+                )
+            base, control, mine = (seconds[name] * 1e6 / TASKS for name in ("plain", "control", "ours"))
+            rows.append([what, how, *map(statistics.median, (base, mine, mine - base, control - base))])
+    headers = ["task", "submitted", "ThreadPoolExecutor", "StreamExecutor", "more (target 50)", "control"]
+    print("\nMicroseconds for each task\n" + tabulate(rows, headers, floatfmt=".1f"))
+
+
+class Pipeline:
+    """Copies pinned chunks in, adds ``steps`` to each element one step at a time, and copies them out."""
+
+    def __init__(self, cupy, sources, targets, chunk_bytes):
+        self.cupy = cupy
+        self.sources = sources.reshape(-1, chunk_bytes // 4)
+        self.targets = targets.reshape(self.sources.shape)
+        self.streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(WORKERS)]
+        self.buffers = [cupy.zeros(chunk_bytes // 4, "float32") for _ in range(WORKERS)]
+        self.events = [[cupy.cuda.Event(disable_timing=True) for _ in range(3)] for _ in range(WORKERS)]
+        self.kernel = cupy.ElementwiseKernel("int32 steps, float32 scale", "float32 x", KERNEL)
+        self.steps = 1000
+        self.balance()
+
+    def balance(self):
+        """Make the kernel take as long as a copy: there is then most to gain, and to lose."""
+        buffer, wait = self.buffers[0], self.cupy.cuda.Device().synchronize
+        seconds = race(
+            {
+                "copy": lambda: (buffer.set(self.sources[0]), wait()),
+                "kernel": lambda: (self.compute(buffer), wait()),
+            },
+            rounds=9,
+        )
+        self.steps = int(self.steps * statistics.median(seconds["copy"] / seconds["kernel"]))
+
+    def compute(self, buffer):
+        self.kernel(numpy.int32(self.steps), numpy.float32(1), buffer)
+
+    def process(self, source, target, buffer=None):
+        buffer = self.cupy.empty(source.shape, source.dtype) if buffer is None else buffer
+        buffer.set(source)
+        self.compute(buffer)
+        buffer.get(out=target, blocking=False)
+
+    def default_stream(self):
+        for source, target in zip(self.sources, self.targets, strict=True):
+            self.process(source, target)
+        self.cupy.cuda.Stream.null.synchronize()
+
+    def stream_for_each_stage(self):
+        copy_in, compute, copy_out = self.streams[:3]
+        for index, (source, target) in enumerate(zip(self.sources, self.targets, strict=True)):
+            buffer = self.buffers[index % WORKERS]
+            filled, computed, emptied = self.events[index % WORKERS]
+            copy_in.wait_event(emptied)
+            buffer.set(source, copy_in)
+            compute.wait_event(copy_in.record(filled))
+            with compute:
+                self.compute(buffer)
+            copy_out.wait_event(compute.record(computed))
+            buffer.get(copy_out, out=target, blocking=False)
+            copy_out.record(emptied)
+        copy_out.synchronize()
+
+    def streams_in_turn(self):
+        for index, (source, target) in enumerate(zip(self.sources, self.targets, strict=True)):
+            with self.streams[index % WORKERS]:
+                self.process(source, target, self.buffers[index % WORKERS])
+        for stream in self.streams:
+            stream.synchronize()
+
+    def through(self, executor):
+        for _ in executor.map(self.process, self.sources, self.targets):
+            pass
+        self.cupy.cuda.Stream.null.synchronize()
+
+
+def pipeline_throughput(cupy, cupyx):
+    sources, targets = (cupyx.empty_pinned(PIPELINE_BYTES // 4, "float32") for _ in range(2))
+    sources.reshape(1024, -1)[:] = numpy.arange(1024)[:, None]
+    rows = []
+    for mebibytes in (64, 16, 4):
+        pipeline = Pipeline(cupy, sources, targets, mebibytes << 20)
+        with StreamExecutor(WORKERS) as executor:
+            contenders = {
+                "default": pipeline.default_stream,
+                "stages": pipeline.stream_for_each_stage,
+                "turns": pipeline.streams_in_turn,
+                "ours": lambda pipeline=pipeline, executor=executor: pipeline.through(executor),
+            }
+            for name, run in contenders.items():
+                targets[::4099] = -1
+                run()
+                assert (targets[::4099] == sources[::4099] + pipeline.steps).all(), name
+            seconds = race(contenders, rounds=12)
+        by_hand = min(seconds["stages"], seconds["turns"], key=statistics.median)
+        rates = [PIPELINE_BYTES / 2**30 / statistics.median(times) for times in seconds.values()]
+        rows.append([f"{mebibytes} MiB", *rates, f"{statistics.median(by_hand / seconds['ours']):.1%}"])
+    headers = ["chunk", "default stream", "by hand: stages", "by hand: in turn", "StreamExecutor"]
+    print("\nGiB/s through copy, compute, copy")
+    print(tabulate(rows, [*headers, "of the best by hand (target 95%)"], floatfmt=".1f"))
+
+
+def main():
+    if Stream().device == "host":
+        print("Host streams. The pipeline needs a GPU.")
+        task_cost(numpy, lambda: None)
+        return
+    import cupy
+    import cupyx
+
+    print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), "with CuPy", cupy.__version__)
+    task_cost(cupy, cupy.cuda.Stream.null.synchronize)
+    pipeline_throughput(cupy, cupyx)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""From what users pass as a device or a stream to the backend's own objects."""
+
+import functools
+import operator
+import re
+from typing import Any, SupportsInt
+
+from gpunb.streams import _host
+from gpunb.streams._backend import Device, Lane
+
+DeviceLike = str | SupportsInt | None
+
+
+@functools.cache
+def _why_no_cuda() -> str | None:
+    try:
+        import cupy
+
+        return None if cupy.cuda.runtime.getDeviceCount() else "there is no GPU"
+    except ImportError as error:
+        return f"CuPy cannot be imported ({error})"
+    except RuntimeError as error:
+        return f"CUDA does not start ({error})"
+
+
+@functools.cache
+def _cuda() -> Any:
+    from gpunb.streams import _cuda
+
+    return _cuda
+
+
+def _require_cuda(what: object) -> Any:
+    if reason := _why_no_cuda():
+        raise ValueError(f"{what!r} needs a GPU, but {reason}. Without one, the device is 'host'.")
+    return _cuda()
+
+
+def resolve(device: DeviceLike = None) -> Device:
+    """``None`` is CuPy's current device, or the host: inside a host stream, or where there is no GPU."""
+    if device is None:
+        if _host.is_current() or _why_no_cuda():
+            return _host.HOST
+        return _cuda().current_device()  # type: ignore[no-any-return]
+    if isinstance(device, str):
+        spelling = "".join(device.lower().split())
+        if spelling in ("host", "cpu"):
+            return _host.HOST
+        if spelling in ("cuda", "gpu"):
+            return _require_cuda(device).current_device()  # type: ignore[no-any-return]
+        match = re.fullmatch(r"(?:(?:cuda|gpu):?)?([0-9]{1,6})", spelling)
+        if not match:
+            raise ValueError(f"{device!r} is not a device: give 'host', 'cuda:N' or the number N")
+        ordinal = int(match[1])
+    else:
+        try:
+            ordinal = operator.index(getattr(device, "id", device))  # type: ignore[arg-type]
+        except TypeError:
+            raise TypeError(
+                f"a device is 'host', 'cuda:N', the number N or a cupy.cuda.Device, not {device!r}"
+            ) from None
+    return _require_cuda(device).device(ordinal)  # type: ignore[no-any-return]
+
+
+def lane_of(stream: object, expected: str) -> Lane:
+    """``expected`` opens the error for a thing that is no stream, such as ``"to= must be a stream"``."""
+    if isinstance(stream, _host.HostStream):
+        return _host.HostLane(stream)
+    is_cupy = type(stream).__module__ == "cupy.cuda.stream" and hasattr(stream, "wait_event")
+    if not isinstance(stream, type) and (is_cupy or hasattr(stream, "__cuda_stream__")):
+        return _require_cuda(stream).lane_of(stream)  # type: ignore[no-any-return]
+    raise TypeError(
+        f"{expected} (gpunb's, CuPy's, or any with a __cuda_stream__ method), not {type(stream).__name__}"
+    )

@@ -1,0 +1,128 @@
+"""One call on its way through the executor, and the future that orders its caller after it."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from gpunb.streams import _arrays, _keeper, _random, _results, _threads, _tracing
+from gpunb.streams._backend import Device, Lane, Mark
+
+_T = TypeVar("_T")
+
+
+class StreamFuture(Future[_T]):
+    """Done once the task has queued its work. Fetching the outcome orders the caller after that work."""
+
+    #: The device that the task ran on, the key of its stream, and the mark behind its work.
+    _end: tuple[Device, object, Mark] | None = None
+    _readers: Sequence[_results.Readers] = ()
+
+    def result(self, timeout: float | None = None) -> _T:
+        try:
+            if self.exception(timeout) is None:
+                self._order_caller()
+            return super().result()
+        finally:
+            del self  # the traceback of the task's exception would otherwise hold the future in a cycle
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        if error is not None:
+            # A task that failed may have queued work first. If the device failed, the task's error says so.
+            with contextlib.suppress(RuntimeError):
+                self._order_caller()
+        return error
+
+    def _order_caller(self) -> None:
+        if self._end is None:
+            return
+        device, key, mark = self._end
+        thread = _threads.own()
+        lanes = thread.in_use_with(device)
+        for readers in self._readers:
+            readers.add(thread, lanes)
+        for lane in lanes:
+            # A stream's handle can be reused once it is gone, but by then the mark has passed.
+            if lane.key != key:
+                _tracing.wait(lane, mark)
+
+
+class Task:
+    def __init__(
+        self,
+        call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]],
+        device: Device,
+        scope: _random.Scope,
+    ) -> None:
+        """Made in the submitting thread, whose queued work it marks."""
+        self.future: StreamFuture[Any] = StreamFuture()
+        #: Raised in place of running the call.
+        self.failure: BaseException | None = None
+        self.device = device
+        self._call = call
+        self._scope = scope
+        self._ready: list[Mark] = []
+        lanes = _threads.own().in_use_with(device)
+        for lane in lanes:
+            lane.refuse_capture("submit()")
+        try:
+            self._ready = _threads.mark_queued_work(lanes)
+        except RuntimeError as error:
+            # With the standard executors too, it is the future that reports a failed device.
+            self.failure = error
+
+    def run(self, queued: Callable[[Lane, Mark], None]) -> None:
+        """Run in a worker. ``queued`` hears of the mark behind the task's work before the future does."""
+        future = self.future
+        if not future.set_running_or_notify_cancel():
+            return
+        try:
+            result = self._execute(queued)
+        except BaseException as error:
+            # The traceback holds the frames that hold this task. Unlinked, the future is in no cycle.
+            del self.future, self.failure
+            future.set_exception(error)
+            del future
+        else:
+            future.set_result(result)
+
+    def _execute(self, queued: Callable[[Lane, Mark], None]) -> Any:
+        if self.failure:
+            raise self.failure
+        self.device.bind()
+        lane = _threads.own().on(self.device)
+        fn, args, kwargs = self._call
+        # Found first, because the task or its caller may empty a list that it was given.
+        arguments = _arrays.find((fn, *args, *kwargs.values()))
+        for mark in self._ready:
+            _tracing.wait(lane, mark)
+        _random.local.task = self._scope
+        try:
+            lane.admit_direct_work()
+            with lane.activated(), _tracing.span(lane, fn):
+                result = fn(*args, **kwargs)
+                lane.admit_direct_work()
+        except BaseException:
+            with contextlib.suppress(Exception):
+                lane.admit_direct_work()
+            with contextlib.suppress(RuntimeError):
+                self._close(lane, arguments, None, queued)
+            raise
+        finally:
+            _random.local.task = None
+            del self._scope
+        self._close(lane, arguments, result, queued)
+        return result
+
+    def _close(
+        self, lane: Lane, arguments: list[Any], result: object, queued: Callable[[Lane, Mark], None]
+    ) -> None:
+        end = lane.mark(timed=_tracing.active is not None)
+        results = _arrays.find((result,), skim=False)
+        if results:
+            self.future._readers = _results.watch(results, arguments, lane)
+        self.future._end = (lane.device, lane.key, end)
+        arrays = arguments + results
+        _keeper.hold(lane, end, (self._call, result, arrays), _arrays.total_bytes(arrays))
+        queued(lane, end)

@@ -1,0 +1,115 @@
+"""The two kinds of stream behind one face, so that one suite can run over both."""
+
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+
+import numpy
+from support.machine import ROOT
+
+#: Long enough that a test's next few lines run before it ends, even on a busy machine.
+SLOW = 0.15
+
+_SPIN = r"""
+extern "C" __global__ void spin(long long nanoseconds) {
+    long long start, now;
+    asm volatile("mov.u64 %0, %globaltimer;" : "=l"(start));
+    do asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now)); while (now - start < nanoseconds);
+}
+"""
+
+
+class Kind:
+    def slow_fill(self, array, value, seconds=SLOW):
+        self.busy(seconds)
+        array.fill(value)
+
+    def copy(self, target, source):
+        self.xp.copyto(target, source)
+
+
+class Host(Kind):
+    device = "host"
+    xp = numpy
+    busy = staticmethod(time.sleep)
+
+    def zeros(self, size=16):
+        return numpy.zeros(size)
+
+    def read(self, array):
+        return array.tolist()
+
+
+class Cuda(Kind):
+    device = "cuda:0"
+
+    def __init__(self):
+        import cupy
+
+        self.xp = cupy
+        self._spin = cupy.RawKernel(_SPIN, "spin")
+        # Loading a kernel can wait for the whole device, which would hide a missing wait.
+        array = self.zeros()
+        self.slow_fill(array, 1, 0)
+        self.copy(self.zeros(), array)
+        self.read((array + 1).copy())
+
+    def busy(self, seconds):
+        self._spin((1,), (1,), (numpy.int64(seconds * 1e9),))
+
+    def zeros(self, size=16):
+        array = self.xp.zeros(size)
+        self.xp.cuda.get_current_stream().synchronize()
+        return array
+
+    def read(self, array):
+        """On the current stream, so that it sees only the work that this stream is ordered after."""
+        return array.get().tolist()
+
+
+cuda = functools.cache(Cuda)
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return condition()
+
+
+def in_threads(function, count=1):
+    """The results of ``function(index)`` from that many threads, all of which have ended."""
+    outcomes = [None] * count
+    errors = []
+
+    def run(index):
+        try:
+            outcomes[index] = function(index)
+        except BaseException as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=run, args=(index,)) for index in range(count)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return outcomes
+
+
+def run_python(source, quiet=True, **environment):
+    """What a new Python prints when it runs ``source``. ``quiet`` demands that it has no complaints."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(source)],
+        env={**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), **environment},
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+    assert done.returncode == 0 and not (quiet and done.stderr), done.stdout + done.stderr
+    return done.stdout

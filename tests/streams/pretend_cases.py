@@ -1,0 +1,167 @@
+"""Run by test_pretend_devices.py in a process of its own, because it replaces CuPy's runtime."""
+
+import concurrent.futures
+import threading
+import types
+
+import pytest
+from streams import pretend_cuda
+from streams.kinds import eventually, in_threads
+
+from gpunb.streams import Event, Stream, StreamExecutor, current, handoff, timeline
+
+cuda = pretend_cuda.install()
+cupy = pytest.importorskip("cupy")
+Device = cupy.cuda.Device
+
+
+@pytest.fixture(autouse=True)
+def pool(monkeypatch):
+    monkeypatch.setattr("gpunb.streams._cuda.CudaDevice.stand_aside", lambda device: None)
+    fresh = cupy.cuda.MemoryPool()
+    cupy.cuda.set_allocator(lambda size: fresh.malloc(size))
+    yield fresh
+    assert cuda.misuses == []
+    assert Device().id == 0 and cupy.cuda.get_current_stream().ptr == 0
+
+
+def where():
+    assert cupy.cuda.get_current_stream() is current()
+    return Device().id, current().device, cupy.empty(1).device.id
+
+
+def test_a_thread_has_a_stream_for_each_device():
+    def work(_):
+        first = current()
+        with Device(1):
+            assert current() is current("CUDA: 1") is current(Device(1)) is not first
+            return first.device, current().device
+
+    assert in_threads(work) == [("cuda:0", "cuda:1")]
+
+
+def test_a_task_runs_on_its_submitters_device_whatever_the_last_task_did():
+    with StreamExecutor(1) as executor:
+        with Device(1):
+            assert executor.submit(where).result() == (1, "cuda:1", 1)
+        executor.submit(Device(1).use).result()
+        assert executor.submit(where).result() == (0, "cuda:0", 0)
+
+
+def test_tasks_go_to_the_devices_in_turn():
+    with StreamExecutor(devices=[1, "cuda:0"]) as executor, timeline() as picture:
+        assert [executor.submit(where).result()[0] for _ in range(5)] == [1, 0, 1, 0, 1]
+    assert [span.device for span in picture.spans] == ["cuda:1", "cuda:0", "cuda:1", "cuda:0", "cuda:1"]
+
+
+def test_gpunbs_threads_enter_no_device_that_is_not_used():
+    cuda.entered.clear()
+    with StreamExecutor(2, devices=[1], initializer=where) as executor:
+        list(executor.map(cupy.empty, [8] * 6))
+    assert {device for thread, device in cuda.entered if thread != threading.get_native_id()} == {1}
+
+
+@pytest.mark.parametrize("device", [0, 1])
+def test_a_task_on_another_device_is_ordered_against_both_devices_streams(device):
+    with StreamExecutor(1, devices=[1]) as executor:
+        with Device(device):
+            before = cuda.shut_gate(cupy.cuda.Stream.null)
+        worker = executor.submit(current).result()
+        assert not worker.done
+        before.set()
+        assert worker.done
+        during = executor.submit(lambda: cuda.shut_gate(current())).result()
+        with Device(device):
+            assert not cupy.cuda.Stream.null.done
+            during.set()
+            assert cupy.cuda.Stream.null.done
+
+
+def test_handoff_switches_to_its_streams_device_and_refuses_arrays_of_another():
+    other, producer = Stream(1), Stream(0)
+    gate = cuda.shut_gate(producer)
+    with Device(1):
+        array = cupy.empty(4)
+    with handoff(array, to=other, after=producer) as done:
+        assert Device().id == 1 and cupy.cuda.get_current_stream() is other
+    assert not done.done
+    gate.set()
+    with pytest.raises(ValueError, match=r"argument 2 .* is on cuda:0, but to= is a stream of cuda:1"):
+        handoff(array, [cupy.empty(4)], to=other).__enter__()
+    with pytest.raises(ValueError, match="an event of cuda:0 cannot be used on cuda:1"):
+        other.record(Event(0))
+
+
+def test_handoff_keeps_a_block_from_the_pool_until_its_event_has_passed(pool):
+    consumer = cupy.cuda.Stream()
+    array = cupy.empty(4)
+    address = array.data.ptr
+    with handoff(array[1:], to=consumer):
+        gate = cuda.shut_gate(consumer)
+    del array
+    assert cupy.empty(4).data.ptr != address
+    gate.set()
+    assert eventually(lambda: pool.used_bytes() == 0)
+
+
+@pytest.mark.parametrize("reader", ["the default stream", "current()"])
+def test_a_dropped_result_is_kept_until_its_readers_work_is_done(pool, reader):
+    def fetch(_):
+        result = executor.submit(lambda: types.SimpleNamespace(parts=[cupy.empty(4)[1:]])).result()
+        view = result.parts[0][1:]
+        gate = cuda.shut_gate(current() if reader == "current()" else cupy.cuda.Stream.null)
+        del result, view
+        assert not eventually(lambda: pool.used_bytes() == 0, 0.1)
+        gate.set()
+        assert eventually(lambda: pool.used_bytes() == 0)
+
+    with StreamExecutor(1) as executor:
+        in_threads(fetch)
+
+
+def test_a_result_dropped_with_no_work_queued_is_freed_at_once_and_its_block_soon(pool):
+    with StreamExecutor(2) as executor:
+        results = list(executor.map(cupy.empty, [1024] * 4))
+    assert pool.used_bytes() == pool.total_bytes() == 4 * 8192
+    del results
+    assert pool.used_bytes() == 0
+    assert eventually(lambda: pool.total_bytes() == 0)
+
+
+def test_a_threads_fft_plans_and_cached_blocks_go_when_it_ends(pool):
+    def work(_):
+        with current():
+            plan = types.SimpleNamespace(work_area=cupy.cuda.alloc(4096), gpus=None)
+            cupy.fft.config.get_plan_cache()["key",] = plan
+        return pool.used_bytes()
+
+    assert in_threads(work) == [4096]
+    assert pool.total_bytes() == 0
+
+
+def test_tasks_are_spread_although_each_returns_at_once():
+    def task():
+        gates.append(cuda.shut_gate(current()))
+        return current().name
+
+    gates = []
+    with StreamExecutor(4) as executor:
+        futures = []
+        for _ in range(8):
+            futures.append(executor.submit(task))
+            concurrent.futures.wait(futures)
+            threading.Event().wait(0.01)
+        for gate in gates:
+            gate.set()
+    assert sorted(future.result() for future in futures) == [f"worker {n // 2}" for n in range(8)]
+
+
+def test_a_worker_waits_once_its_stream_holds_too_much(monkeypatch):
+    monkeypatch.setattr("gpunb.streams._keeper.BACKLOG_BYTES", 4 * 8192)
+    gate = cuda.shut_gate(cupy.cuda.Stream.null)
+    with StreamExecutor(1) as executor:
+        futures = [executor.submit(cupy.empty, 1024) for _ in range(9)]
+        futures[4].exception(timeout=10)
+        assert len(concurrent.futures.wait(futures, timeout=0.1).done) == 5
+        gate.set()
+    assert all(future.done() for future in futures)
