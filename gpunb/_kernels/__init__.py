@@ -1,0 +1,7 @@
+"""The ``__syncthreads`` checker: compiles CUDA C++ to PTX, and interprets one launch of it."""
+
+from gpunb._kernels.check import check_kernel
+from gpunb._kernels.errors import KernelCompileError, LaunchRefusedError
+from gpunb._kernels.kernel import Kernel
+
+__all__ = ["Kernel", "KernelCompileError", "LaunchRefusedError", "check_kernel"]

@@ -1,0 +1,174 @@
+"""Checks one launch."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gpunb._kernels.arguments import Arguments, ArrayArgument, bind, write_back
+from gpunb._kernels.arrays import Array
+from gpunb._kernels.code.program import Program, load_program
+from gpunb._kernels.errors import CannotContinue
+from gpunb._kernels.machine.log import Log
+from gpunb._kernels.machine.machine import Machine
+from gpunb._kernels.pace import Pace
+from gpunb._kernels.shape import MAX_SHARED_BYTES, LaunchShape
+from gpunb._kernels.sources import read_source
+from gpunb._reports.kernel import Finding, KernelReport, Trace
+
+DEFAULT_TIME_LIMIT = 30.0
+MAX_THREADS = 1 << 26
+MAX_COOPERATIVE_THREADS = 1 << 18
+MAX_ARRAY_BYTES = 1 << 28
+
+#: Wide enough to hide Python's cost for each instruction, and narrow enough for the processor's cache.
+_BATCH_THREADS = 1 << 14
+#: Threads that retry a compare-and-swap take time that grows with the square of their number.
+_CONTENDED_BATCH_THREADS = 1 << 11
+_BATCH_SHARED_BYTES = 1 << 22
+_BATCH_LOCAL_BYTES = 1 << 27
+_SMALLER = "Check a smaller launch: barrier mistakes show in a few blocks."
+
+Outputs = dict[ArrayArgument, Array]
+
+
+def check_kernel(
+    source: Any,
+    grid: int | Sequence[int],
+    block: int | Sequence[int],
+    args: Sequence[Any] = (),
+    *,
+    shared_mem: int = 0,
+    name: str | None = None,
+    options: Sequence[str] = (),
+    symbols: Mapping[str, Any] | None = None,
+    time_limit: float = DEFAULT_TIME_LIMIT,
+) -> KernelReport:
+    """Runs one launch of a CUDA C++ kernel with no GPU, looking for divergent barriers and races.
+
+    Parameters
+    ----------
+    source
+        The code, the path of a file that holds it, or a ``cupy.RawKernel``.
+    grid, block
+        An integer, or up to three.
+    args
+        NumPy or CuPy arrays for pointers, numbers, and tuples or dicts for structs. If the run ends, NumPy
+        arrays get the kernel's output. CuPy arrays are only read.
+    shared_mem
+        Bytes of dynamic shared memory.
+    name
+        Which kernel, if there are several, or which instance of a template: ``"reduce<float, 256>"``.
+    options
+        For NVRTC, such as ``["-DTILE=16"]``.
+    symbols
+        Values for ``__constant__`` and ``__device__`` variables, by name.
+    time_limit
+        Seconds of processor time after which the verdict is ``incomplete``.
+    """
+    shape = LaunchShape.parse(grid, block, shared_mem)
+    program = load_program(read_source(source, name, options))
+    return deliver(*check(program, shape, bind(program, args, symbols), time_limit))
+
+
+def check(
+    program: Program, shape: LaunchShape, arguments: Arguments, time_limit: float
+) -> tuple[KernelReport, Outputs | None]:
+    """Runs on copies. The outputs are ``None`` if the run did not end."""
+    require_launchable(program, shape)
+    with Pace(program.name, shape.blocks, time_limit) as pace:
+        machine, ended = _run(program, shape, arguments, range(shape.blocks), pace)
+        found = machine.log.findings()
+        findings = tuple(finding for finding in found if finding.severity != "note")
+        trace = machine.tracer.trace()
+        # Blocks that wait for each other cannot be run alone.
+        if ended and findings and findings[0].block and any(findings[0].block) and not program.has_fences:
+            trace = _trace_alone(program, shape, arguments, findings[0], pace) or trace
+    faulty = any(finding.severity == "error" for finding in findings)
+    report = KernelReport(
+        kernel=program.name,
+        grid=shape.grid,
+        block=shape.block,
+        verdict="faulty" if faulty else "clean" if ended else "incomplete",
+        findings=findings,
+        notes=tuple(finding for finding in found if finding.severity == "note"),
+        traffic=machine.memory.traffic.rows(),
+        printed=machine.log.printed.getvalue(),
+        source=program.source.text,
+        ran_on=None,
+        _trace=trace,
+    )
+    return report, machine.layout.outputs() if ended else None
+
+
+def deliver(report: KernelReport, outputs: Outputs | None) -> KernelReport:
+    """Gives NumPy arrays what the interpreter computed."""
+    if outputs is None:
+        return report
+    write_back(outputs)
+    return dataclasses.replace(report, ran_on="interpreter")
+
+
+def require_launchable(program: Program, shape: LaunchShape) -> None:
+    if shape.block_threads > (program.entry.max_threads or math.inf):
+        raise ValueError(
+            f"`__launch_bounds__` allows {program.entry.max_threads} threads in a block, not"
+            f" {shape.block_threads}."
+        )
+    if (shared := program.bytes_in("shared") + shape.shared_mem) > MAX_SHARED_BYTES:
+        raise ValueError(
+            f"A block has at most {MAX_SHARED_BYTES:,} bytes of shared memory, and this needs {shared:,}."
+        )
+
+
+def _run(
+    program: Program, shape: LaunchShape, arguments: Arguments, blocks: range, pace: Pace
+) -> tuple[Machine, bool]:
+    machine = Machine(program, shape, Log(shape), blocks.start, pace.tick)
+    try:
+        _require_within_limits(program, shape, arguments)
+        machine.load(arguments)
+        size = _blocks_in_a_batch(program, shape)
+        with np.errstate(all="ignore"):
+            for start in range(0, len(blocks), size):
+                if start:
+                    pace.finished(start)
+                    machine.memory.end_batch()
+                machine.run(blocks[start : start + size])
+    except CannotContinue as stop:
+        machine.log.stopped(str(stop), stop.advice, machine.line)
+        return machine, False
+    return machine, True
+
+
+def _require_within_limits(program: Program, shape: LaunchShape, arguments: Arguments) -> None:
+    threads = shape.blocks * shape.block_threads
+    if threads > (limit := MAX_COOPERATIVE_THREADS if program.is_cooperative else MAX_THREADS):
+        raise CannotContinue(f"The launch has {threads:,} threads, and the limit is {limit:,}.", _SMALLER)
+    nbytes = sum(array.nbytes for array in arguments.arrays) + program.bytes_in("global")
+    if nbytes > MAX_ARRAY_BYTES:
+        raise CannotContinue(
+            f"The arrays hold {nbytes >> 20:,} MiB, and the limit is {MAX_ARRAY_BYTES >> 20} MiB.", _SMALLER
+        )
+
+
+def _blocks_in_a_batch(program: Program, shape: LaunchShape) -> int:
+    if program.is_cooperative:
+        return shape.blocks
+    threads = _CONTENDED_BATCH_THREADS if program.has_compare_and_swap else _BATCH_THREADS
+    threads = min(threads, _BATCH_LOCAL_BYTES // (program.bytes_in("local") + 1))
+    by_shared = _BATCH_SHARED_BYTES // (program.bytes_in("shared") + shape.shared_mem + 1)
+    return max(min(threads // shape.block_threads, by_shared), 1)
+
+
+def _trace_alone(
+    program: Program, shape: LaunchShape, arguments: Arguments, finding: Finding, pace: Pace
+) -> Trace | None:
+    """Runs the block that went wrong again, to picture its steps."""
+    assert finding.block
+    x, y, z = finding.block
+    number = x + shape.grid[0] * (y + shape.grid[1] * z)
+    machine, ended = _run(program, shape, arguments, range(number, number + 1), pace)
+    return machine.tracer.trace() if ended else None

@@ -1,0 +1,1 @@
+"""From CUDA C++ to control-flow graphs. Nothing here depends on a launch."""

@@ -1,0 +1,101 @@
+"""Compiles CUDA C++ with NVRTC, which needs no driver."""
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from gpunb._kernels.code.headers import HEADERS
+from gpunb._kernels.errors import KernelCompileError
+
+SOURCE_NAME = "gpunb_kernel.cu"
+#: The oldest architecture with every warp primitive.
+CHECKED_ARCHITECTURE = "compute_80"
+
+_INSTALL_ADVICE = 'Checking kernels needs NVRTC. Install it with: pip install "gpunb[kernels]"'
+_SIGNS_OF_HOST_CODE = re.compile(
+    r"host functions are not allowed|host variables are not allowed|explicitly annotated as a __host__"
+    r'|source file "(?:[iof]+stream|vector|string|chrono|random|algorithm|(?:sys/)?time\.h|helper_\w+\.h)"'
+    r'|identifier "cuda[A-Z]\w+" is undefined|kernel launch from'
+)
+_HOST_CODE_ADVICE = (
+    "This looks like host code. Leave out main(), functions and variables with no __global__, __device__ or"
+    " __constant__, calls such as cudaMalloc, <<<...>>> launches and host headers such as <iostream>."
+    " The launch and its arrays come from Python."
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    options: tuple[str, ...] = ()
+    #: The kernel to use, such as ``"reduce"`` or ``"reduce<float, 256>"``, where there are several.
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Compiled:
+    image: bytes
+    #: The mangled form of ``Source.name``.
+    symbol: str | None
+
+
+def compile_for_checking(source: Source) -> Compiled:
+    """Unoptimised PTX: the optimiser merges and copies barriers, and moves or deletes accesses."""
+    return _compile(source, ("-G", f"-arch={CHECKED_ARCHITECTURE}"), "PTX")
+
+
+def compile_for_gpu(source: Source, compute_capability: str) -> Compiled:
+    return _compile(source, (f"-arch=sm_{compute_capability}",), "CUBIN")
+
+
+@functools.cache
+def _load() -> tuple[Any, list[str]]:
+    try:
+        from cuda import pathfinder
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise ImportError(_INSTALL_ADVICE) from error
+    folders = [pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl", "nvcc")]
+    return nvrtc, [f"-I{folder}" for folder in dict.fromkeys(folders) if folder]
+
+
+@functools.lru_cache(maxsize=32)
+def _compile(source: Source, target: tuple[str, ...], output: str) -> Compiled:
+    nvrtc, includes = _load()
+    own = [option for option in source.options if not re.match(r"-arch|--gpu-arch|-G$|-dopt|--dopt", option)]
+    options = [option.encode() for option in (*target, *own, *includes)]
+    names, texts = [name.encode() for name in HEADERS], [text.encode() for text in HEADERS.values()]
+    _, program = nvrtc.nvrtcCreateProgram(
+        source.text.encode(), SOURCE_NAME.encode(), len(names), texts, names
+    )
+
+    def fetch(what: str) -> bytes:
+        data = bytes(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{what}")(program, data)
+        return data
+
+    try:
+        if source.name:
+            nvrtc.nvrtcAddNameExpression(program, source.name.encode())
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise KernelCompileError(
+                _explain(fetch("ProgramLog").rstrip(b"\0").decode(errors="replace"), source)
+            )
+        symbol = nvrtc.nvrtcGetLoweredName(program, source.name.encode())[1].decode() if source.name else None
+        return Compiled(fetch(output), symbol)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _explain(log: str, source: Source) -> str:
+    log = re.sub(rf"{SOURCE_NAME}\((\d+)\)", r"line \1", log)
+    log = re.sub(r".*detected in (the|this) compilation.*|Compilation terminated\.", "", log).strip()
+    if _SIGNS_OF_HOST_CODE.search(log):
+        return f"{_HOST_CODE_ADVICE}\n\n{log}"
+    if log.startswith("__nv_name_map"):
+        return f"`{source.name}` does not name a __global__ function in this source.\n\n{log}"
+    return f"The kernel did not compile.\n\n{log}"

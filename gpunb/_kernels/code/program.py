@@ -1,0 +1,172 @@
+"""One compiled kernel with all that it can call."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from gpunb._kernels.code import declarations, idioms, ptx
+from gpunb._kernels.code.dataflow import call_parts
+from gpunb._kernels.code.dwarf import CType
+from gpunb._kernels.code.flow import Graph, build_graph
+from gpunb._kernels.code.nvrtc import SOURCE_NAME, Source, compile_for_checking
+from gpunb._kernels.errors import KernelCompileError
+
+
+@dataclass(frozen=True)
+class KernelParameter:
+    name: str
+    ctype: CType
+
+
+def is_block_barrier(instruction: ptx.Instruction) -> bool:
+    return instruction.opcode in ("bar", "barrier") and "warp" not in instruction.modifiers
+
+
+def _is_compare_and_swap(instruction: ptx.Instruction) -> bool:
+    return instruction.opcode == "atom" and "cas" in instruction.modifiers
+
+
+def _is_handoff(instruction: ptx.Instruction) -> bool:
+    ordered = not {"release", "acq_rel"}.isdisjoint(instruction.modifiers)
+    return ordered or instruction.opcode in ("membar", "fence")
+
+
+class Program:
+    def __init__(self, source: Source) -> None:
+        compiled = compile_for_checking(source)
+        self.source = source
+        self.module = ptx.Module(compiled.image.rstrip(b"\0").decode(errors="replace"), SOURCE_NAME)
+        self.debug = self.module.debug
+        self.symbol = compiled.symbol or self._only_entry()
+        if self.symbol not in self.module.entries:
+            raise KernelCompileError(f"`{source.name}` is not a __global__ function.")
+        self.name = source.name or self.debug.function_name(self.symbol)
+        self.functions: dict[str, ptx.Function] = {}
+        self.variables: dict[str, ptx.Variable] = {}
+        self.special_registers: set[str] = set()
+        self._collect()
+        self.entry = self.functions[self.symbol]
+        self.parameters = self._parameters()
+        self._graphs: dict[str, Graph] = {}
+        self._may_synchronise = self._directly_or_by_call(is_block_barrier)
+        self._compares_and_swaps = self._directly_or_by_call(_is_compare_and_swap)
+        everything = [instruction for name in self.functions for instruction in self._instructions(name)]
+        #: Whether threads can order their accesses through fences.
+        self.has_fences = any(map(_is_handoff, everything))
+        self.has_compare_and_swap = any(map(_is_compare_and_swap, everything))
+        #: Loads that the race check takes as atomic.
+        self.atomic_loads: set[ptx.Instruction] = set()
+        self.padding_loads: set[ptx.Instruction] = set()
+        self.local_arrays: dict[ptx.Instruction, declarations.LocalArray] = {}
+        self._declarations: dict[str, tuple[str, CType]] = {}
+
+    @property
+    def signature(self) -> str:
+        return f"{self.name}({', '.join(f'{each.ctype.name} {each.name}' for each in self.parameters)})"
+
+    @property
+    def is_cooperative(self) -> bool:
+        """Whether it asks for the workspace that ``grid.sync()`` uses."""
+        return "%envreg1" in self.special_registers
+
+    def graph(self, name: str) -> Graph:
+        if name not in self._graphs:
+            graph = build_graph(self.functions[name], self._may_synchronise)
+            self.atomic_loads.update(idioms.polling_loads(graph))
+            self.atomic_loads.update(idioms.first_guesses(graph, self._compares_and_swaps))
+            self.padding_loads.update(idioms.padding_loads(graph))
+            for variable in graph.function.variables.values():
+                if variable.space == "local":
+                    declared = self.debug.variables_at(variable.name)
+                    self.local_arrays.update(declarations.local_array_accesses(graph.function, declared))
+            self._graphs[name] = graph
+        return self._graphs[name]
+
+    def declaration(self, variable: ptx.Variable) -> tuple[str, CType]:
+        """The name and type of a variable in the source."""
+        if variable.name not in self._declarations:
+            known = self.debug.variables_at(variable.name).get(0)
+            self._declarations[variable.name] = known or (
+                declarations.source_name(variable.name),
+                declarations.guess_type(variable, self.functions),
+            )
+        return self._declarations[variable.name]
+
+    def bytes_in(self, space: str) -> int:
+        return sum(variable.size for variable in self.variables.values() if variable.space == space)
+
+    def _only_entry(self) -> str:
+        # CUB's headers define a kernel of their own.
+        names = {self.debug.function_name(symbol): symbol for symbol in self.module.entries}
+        entries = [symbol for symbol in self.module.entries if symbol != names.get("EmptyKernel<void>")]
+        if not entries:
+            raise KernelCompileError(
+                "The source has no __global__ function. If the kernel is a template, name the"
+                " instance to use,"
+                ' as in name="reduce<float>".'
+            )
+        if len(entries) > 1:
+            listed = ", ".join(map(self.debug.function_name, entries))
+            raise KernelCompileError(f"The source has several kernels ({listed}). Choose one with name=.")
+        return entries[0]
+
+    def _parameters(self) -> list[KernelParameter]:
+        declared = self.debug.parameters(self.symbol)
+        if len(declared) != len(self.entry.parameters):
+            declared = [("", CType(f"{p.size} bytes", "opaque", p.size)) for p in self.entry.parameters]
+        return [
+            KernelParameter(name or f"argument{i + 1}", ctype) for i, (name, ctype) in enumerate(declared)
+        ]
+
+    def _instructions(self, name: str) -> Iterator[ptx.Instruction]:
+        return (item for item in self.functions[name].body if not isinstance(item, str))
+
+    def _collect(self) -> None:
+        wanted = [self.symbol]
+        while wanted:
+            name = wanted.pop()
+            if name in self.functions or name in self.variables:
+                continue
+            if self.module.defines(name):
+                self.functions[name] = self.module.function(name)
+                self.variables.update(self.functions[name].variables)
+                wanted += [symbol for i in self._instructions(name) for symbol in _symbols(i.operands)]
+            elif variable := self.module.variable(name):
+                self.variables[name] = variable
+                if not variable.element.endswith("8"):
+                    wanted += _symbols(variable.initial_values())
+            elif name.startswith("%"):
+                self.special_registers.add(name)
+
+    def _directly_or_by_call(
+        self, test: Callable[[ptx.Instruction], bool]
+    ) -> Callable[[ptx.Instruction], bool]:
+        """Extends ``test`` to calls that can reach an instruction which passes it."""
+        reaching: set[str] = set()
+
+        def passes(instruction: ptx.Instruction) -> bool:
+            if instruction.opcode != "call":
+                return test(instruction)
+            target = call_parts(instruction)[1]
+            return target.name in reaching if isinstance(target, ptx.Symbol) else bool(reaching)
+
+        while more := {
+            n for n in self.functions.keys() - reaching if any(map(passes, self._instructions(n)))
+        }:
+            reaching |= more
+        return passes
+
+
+def _symbols(operands: Iterable[ptx.Operand]) -> Iterator[str]:
+    for operand in operands:
+        if isinstance(operand, ptx.Symbol):
+            yield operand.name
+        elif isinstance(operand, ptx.Address):
+            yield from _symbols([operand.base])
+        elif isinstance(operand, ptx.Group):
+            yield from _symbols(operand.items)
+
+
+@functools.lru_cache(maxsize=16)
+def load_program(source: Source) -> Program:
+    return Program(source)

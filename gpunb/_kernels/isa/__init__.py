@@ -1,0 +1,1 @@
+"""What PTX instructions do, for many threads at once."""

@@ -1,0 +1,170 @@
+"""Loads, stores, atomics and fences."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gpunb._kernels.arrays import Array
+from gpunb._kernels.code.program import Program
+from gpunb._kernels.code.ptx import Address, Instruction, Literal, Operand, Parameter, Register
+from gpunb._kernels.errors import Unsupported
+from gpunb._kernels.isa import floats, moves
+from gpunb._kernels.isa.operands import (
+    DTYPES,
+    Reader,
+    Step,
+    items_of,
+    reader,
+    types_of,
+    unsupported,
+    writer,
+)
+from gpunb._kernels.isa.rounding import flush_subnormals
+from gpunb._kernels.machine import addresses, atomics
+from gpunb._kernels.machine.access import Access, Use
+
+if TYPE_CHECKING:
+    from gpunb._kernels.machine.frames import Frame
+
+_ORDERED = {"relaxed", "acquire", "release", "acq_rel"}
+_UPDATES: dict[str, Callable[..., Array]] = {
+    "add": np.add,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "min": np.minimum,
+    "max": np.maximum,
+    "exch": lambda old, new: new,
+    "inc": lambda old, limit: np.where(old >= limit, np.zeros_like(old), old + 1),
+    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
+}
+
+
+def address_reader(instruction: Instruction, operand: Operand, shared: bool | None = None) -> Reader:
+    """Gives generic addresses. Unless told, it takes ``shared`` from the instruction."""
+    if not isinstance(operand, Address):
+        raise unsupported(instruction)
+    if shared is None:
+        shared = any(modifier.startswith("shared") for modifier in instruction.modifiers)
+    offset, read = operand.offset, reader(operand.base, "s64")
+    if shared:
+        return lambda frame: addresses.from_shared(read(frame) + offset)
+    if not isinstance(operand.base, Register):
+        return lambda frame: addresses.generic(read(frame)) + offset
+    return (lambda frame: read(frame) + offset) if offset else read
+
+
+def _describe(instruction: Instruction, program: Program, use: Use, type_name: str, count: int = 1) -> Access:
+    modifiers = set(instruction.modifiers)
+    return Access(
+        use,
+        DTYPES[type_name],
+        count,
+        instruction.line,
+        releases=bool(modifiers & {"release", "acq_rel"}),
+        block_scope="cta" in modifiers,
+        may_be_padding=instruction in program.padding_loads,
+        within=program.local_arrays.get(instruction),
+    )
+
+
+def load(instruction: Instruction, program: Program) -> Step:
+    results, place, *_ = instruction.operands
+    if isinstance(place, Address) and isinstance(place.base, Parameter):
+        return moves.access_parameter(instruction, place.base, place.offset)
+    (name,) = types_of(instruction)
+    writers = [writer(item) for item in items_of(results)]
+    atomic = instruction in program.atomic_loads or not _ORDERED.isdisjoint(instruction.modifiers)
+    access = _describe(instruction, program, Use.ATOMIC_READ if atomic else Use.READ, name, len(writers))
+    address = address_reader(instruction, place)
+
+    def step(frame: "Frame") -> None:
+        for write, values in zip(
+            writers, frame.machine.memory.load(frame, access, address(frame)), strict=True
+        ):
+            write(frame, values)
+
+    return step
+
+
+def store(instruction: Instruction, program: Program) -> Step:
+    place, values, *_ = instruction.operands
+    if isinstance(place, Address) and isinstance(place.base, Parameter):
+        return moves.access_parameter(instruction, place.base, place.offset)
+    (name,) = types_of(instruction)
+    readers = [reader(item, name) for item in items_of(values)]
+    use = Use.VOLATILE_WRITE if "volatile" in instruction.modifiers else Use.WRITE
+    access = _describe(
+        instruction,
+        program,
+        use if _ORDERED.isdisjoint(instruction.modifiers) else Use.ATOMIC,
+        name,
+        len(readers),
+    )
+    address = address_reader(instruction, place)
+    return lambda frame: frame.machine.memory.store(
+        frame, access, address(frame), [r(frame) for r in readers]
+    )
+
+
+def atomic(instruction: Instruction, program: Program) -> Step:
+    (name,) = types_of(instruction)
+    operation = next((m for m in instruction.modifiers if m in _UPDATES or m == "cas"), None)
+    if operation is None or any(modifier in ("v2", "v4", "v8") for modifier in instruction.modifiers):
+        raise unsupported(instruction)
+    operands = list(instruction.operands)
+    write = writer(operands.pop(0)) if instruction.opcode == "atom" else None
+    address = address_reader(instruction, operands[0])
+    readers = [reader(operand, name) for operand in operands[1 : 3 if operation == "cas" else 2]]
+    access = _describe(instruction, program, Use.ATOMIC, name)
+    apply: atomics.Update = atomics.compare_and_swap
+    if operation != "cas":
+        in_numpy = not floats.is_float(name) or name in ("f32", "f64") or operation == "exch"
+        apply = atomics.in_turn(
+            _UPDATES[operation] if in_numpy else floats.arithmetic(instruction, operation, name)
+        )
+    flushes = name == "f32" and operation == "add"
+
+    def step(frame: "Frame") -> None:
+        inputs = [flush_subnormals(read(frame)) if flushes else read(frame) for read in readers]
+        old = frame.machine.memory.update(frame, access, address(frame), apply, inputs, operation != "exch")
+        if write:
+            write(frame, old)
+
+    return step
+
+
+def copy_asynchronously(instruction: Instruction, program: Program) -> Step:
+    form, operands = instruction.modifiers[:2], instruction.operands
+    if form == ("async", "commit_group"):
+        return lambda frame: frame.machine.copies.commit(frame.lanes)
+    if form in (("async", "wait_group"), ("async", "wait_all")):
+        groups_left = reader(operands[0] if operands else Literal(-1), "s32")
+        return lambda frame: frame.machine.copies.wait(frame, int(groups_left(frame)[0]))
+    if form not in (("async", "ca"), ("async", "cg")) or not isinstance(size := operands[2], Literal):
+        raise unsupported(instruction)
+    reading, writing = (
+        _describe(instruction, program, use, "u32", int(size.value) // 4) for use in (Use.READ, Use.WRITE)
+    )
+    target, source = (
+        address_reader(instruction, operands[0], True),
+        address_reader(instruction, operands[1], False),
+    )
+    source_size = reader(operands[3] if len(operands) == 4 else size, "u32")
+
+    def step(frame: "Frame") -> None:
+        if (source_size(frame) != reading.width).any():
+            raise Unsupported("a `cp.async` that fills with zeros")
+        frame.machine.copies.start(
+            frame, writing, target(frame), frame.machine.memory.load(frame, reading, source(frame))
+        )
+
+    return step
+
+
+def fence(instruction: Instruction) -> Step:
+    if "proxy" in instruction.modifiers:
+        raise unsupported(instruction)
+    block_scope = "cta" in instruction.modifiers
+    return lambda frame: frame.machine.order.handoffs.fence(frame.lanes, block_scope)

@@ -1,0 +1,65 @@
+"""What one instruction does to memory."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpunb._kernels.arrays import Array
+from gpunb._kernels.code.declarations import LocalArray
+
+
+class Use(enum.Enum):
+    READ = enum.auto()
+    WRITE = enum.auto()
+    VOLATILE_WRITE = enum.auto()
+    ATOMIC_READ = enum.auto()
+    ATOMIC = enum.auto()
+    #: Atomic only towards the threads of its own block.
+    BLOCK_ATOMIC = enum.auto()
+
+    @property
+    def only_reads(self) -> bool:
+        return self in (Use.READ, Use.ATOMIC_READ)
+
+    @property
+    def is_plain_write(self) -> bool:
+        return self in (Use.WRITE, Use.VOLATILE_WRITE)
+
+    @property
+    def verb(self) -> str:
+        return "reads" if self.only_reads else "writes" if self.is_plain_write else "atomically updates"
+
+
+@dataclass(frozen=True)
+class Access:
+    use: Use
+    dtype: np.dtype[Any]
+    #: Elements, for a vector access.
+    count: int
+    line: int
+    releases: bool = False
+    block_scope: bool = False
+    may_be_padding: bool = False
+    #: Whether it shows in the traffic counts.
+    counted: bool = True
+    #: The local array that it indexes, if it plainly does.
+    within: LocalArray | None = None
+
+    @property
+    def width(self) -> int:
+        return self.dtype.itemsize * self.count
+
+
+@dataclass
+class Touch:
+    """An access as some threads made it, all within one array."""
+
+    use: Use
+    line: int
+    time: int
+    lanes: Array
+    #: Of each thread's first byte in the buffer.
+    index: Array
+    width: int

@@ -1,0 +1,137 @@
+"""Entering and leaving functions."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gpunb._kernels.arrays import UNSIGNED, Array, spread
+from gpunb._kernels.code.dataflow import call_parts, registers
+from gpunb._kernels.code.dwarf import CType
+from gpunb._kernels.code.flow import Block
+from gpunb._kernels.code.ptx import Instruction, Operand, Symbol
+from gpunb._kernels.errors import CannotContinue, Unsupported
+from gpunb._kernels.isa import library
+from gpunb._kernels.isa.operands import reader
+from gpunb._kernels.machine.access import Access, Use
+from gpunb._kernels.machine.frames import Context, Frame
+from gpunb._kernels.machine.regions import padded
+
+if TYPE_CHECKING:
+    from gpunb._kernels.machine.machine import Machine
+
+MAX_CALL_DEPTH = 200
+_SPILL = Access(Use.WRITE, UNSIGNED[8], 1, 0)
+_LOCALS = CType("char", "opaque", 1)
+
+
+class Calls:
+    def __init__(self, machine: "Machine") -> None:
+        self._machine = machine
+        self._root: Context | None = None
+        self._addresses: dict[tuple[str, int], Array] = {}
+
+    def start_kernel(self) -> Frame:
+        machine = self._machine
+        self._root = self._root or self._with_stack(Context(machine.program.graph(machine.program.symbol)))
+        words = [
+            np.frombuffer(value.ljust(-(-len(value) // 8) * 8, b"\0"), np.uint64)
+            for value in machine.layout.parameters
+        ]
+        return self._enter(
+            self._root, machine.threads.lanes, None, [each[None] for value in words for each in value]
+        )
+
+    def call(self, frame: Frame, instruction: Instruction) -> None:
+        results, target, arguments = call_parts(instruction)
+        if isinstance(target, Symbol):
+            self._call(frame, target.name, results, arguments)
+            return
+        pointers = spread(reader(target, "s64")(frame), frame.lanes.size)
+        different = np.unique(pointers).tolist()
+        for pointer, part in zip(
+            different, frame.split(*(pointers == each for each in different)), strict=True
+        ):
+            if pointer not in self._machine.layout.functions:
+                raise CannotContinue(
+                    f"The kernel calls address {pointer:#x}, which is not one of its functions."
+                )
+            self._call(part, self._machine.layout.functions[pointer], results, arguments)
+
+    def leave(self, frame: Frame) -> Frame | None:
+        """The caller's frame, with the results; ``None`` at the end of the kernel."""
+        caller = frame.caller
+        if caller is not None:
+            assert caller.block.end
+            results = registers(frame.context.graph.function.results)
+            for key, result in zip(registers(call_parts(caller.block.end)[0]), results, strict=False):
+                caller[key] = frame[result]
+        return caller
+
+    def _call(
+        self, frame: Frame, name: str, results: tuple[Operand, ...], arguments: tuple[Operand, ...]
+    ) -> None:
+        machine = self._machine
+        values = [frame[key] for key in registers(arguments)]
+        if name in machine.program.functions:
+            machine.schedule(self._enter(self._context(frame, name), frame.lanes, frame, values))
+        elif name in library.FUNCTIONS:
+            result = library.FUNCTIONS[name](frame, *values)
+            frame.update(dict.fromkeys(registers(results), result))
+            machine.resume(frame)
+        elif name == "__assertfail":
+            condition = machine.memory.peek_text(int(frame.lanes[0]), int(values[0][0]))
+            machine.abort(frame, f"fails `assert({condition})`")
+        else:
+            raise Unsupported(f"a call to `{name}`, which the source does not define")
+
+    def _context(self, frame: Frame, name: str) -> Context:
+        parent, block = frame.context, frame.block
+        if (block.order, name) not in parent.callees:
+            if parent.depth >= MAX_CALL_DEPTH:
+                raise CannotContinue(
+                    f"Calls are nested more than {MAX_CALL_DEPTH} deep.", "Look for endless recursion."
+                )
+            context = Context(
+                self._machine.program.graph(name),
+                key=(*frame.place, len(parent.callees)),
+                call_lines=(*parent.call_lines, block.line) if block.line else parent.call_lines,
+                depth=parent.depth + 1,
+                ends_thread=parent.ends_thread and _only_returns(block.successors[0]),
+                stack_top=parent.stack_top,
+            )
+            parent.callees[block.order, name] = self._with_stack(context)
+        return parent.callees[block.order, name]
+
+    def _with_stack(self, context: Context) -> Context:
+        function, memory = context.graph.function, self._machine.memory
+        sizes = {v.name: v.size for v in function.variables.values() if v.space == "local"}
+        sizes.update({p.name: 8 * len(p.words) for p in context.graph.addressed_parameters})
+        for name, size in sizes.items():
+            if (key := (name, context.stack_top)) not in self._addresses:
+                self._addresses[key] = np.array(
+                    [memory.add(name, _LOCALS, "local", size, start=context.stack_top).address]
+                )
+            context.local_addresses[name] = self._addresses[key]
+            context.stack_top += padded(size)
+        memory.reserve_stack(context.stack_top)
+        return context
+
+    def _enter(self, context: Context, lanes: Array, caller: Frame | None, words: list[Array]) -> Frame:
+        frame = Frame(self._machine, context, context.graph.blocks[0], lanes, caller)
+        frame.update(zip(registers(context.graph.function.parameters), words, strict=False))
+        for parameter in context.graph.addressed_parameters:
+            for index, word in enumerate(parameter.words):
+                address = context.local_addresses[parameter.name] + 8 * index
+                self._machine.memory.store(frame, _SPILL, address, [frame[word.key]])
+        return frame
+
+
+def _only_returns(block: Block) -> bool:
+    while (
+        not block.body
+        and not block.is_latch
+        and len(block.successors) == 1
+        and (not block.end or block.end.opcode == "bra")
+    ):
+        block = block.successors[0]
+    return not block.body and block.end is not None and block.end.opcode == "ret"

@@ -1,0 +1,316 @@
+"""Collects findings, one for each fault however many threads commit it, and puts them into words."""
+
+import io
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import get_args
+
+import numpy as np
+
+from gpunb._kernels.arrays import Array
+from gpunb._kernels.machine.access import Access, Touch, Use
+from gpunb._kernels.machine.history import Conflict
+from gpunb._kernels.machine.regions import Region, padded
+from gpunb._kernels.machine.threads import Threads
+from gpunb._kernels.shape import WARP_SIZE, LaunchShape, coordinates
+from gpunb._reports.kernel import Cell, Dim3, Finding, Kind, Severity, ThreadGroup, block_name, thread_names
+
+MAX_FINDINGS_OF_A_KIND = 100
+
+_UNDEFINED = "That is undefined behaviour, even where a GPU seems to run it."
+_FIXES = {
+    "skipped": "Every thread of the block must reach the barrier. Keep the condition around the work, and"
+    " move"
+    " `__syncthreads()` out of it.",
+    "skipped in loop": "Give the loop the same number of turns in every thread of the block. Keep"
+    " thread-dependent"
+    " conditions around the work inside it, never around `__syncthreads()`.",
+    "places": "Barriers do not pair up across branches or calls. Let the branches end, then call"
+    " `__syncthreads()`"
+    " once for all threads.",
+    "returned": "Replace the `return` with a flag such as `bool active`, guard the work with it, and let"
+    " every"
+    " thread reach the barrier.",
+    "mask": "Let every thread in the mask reach the call, or name only those that do: compute the mask with"
+    " `__ballot_sync` before the branch.",
+    "counted": "Make the barrier's thread count equal the number of threads that reach it.",
+}
+
+
+@dataclass(frozen=True)
+class Party:
+    """Lanes of one block that did the same thing."""
+
+    lanes: Array
+    action: str
+    #: The first is the one to point at.
+    lines: tuple[int, ...]
+    absent: bool = False
+
+
+class Log:
+    def __init__(self, shape: LaunchShape) -> None:
+        self._shape = shape
+        self.printed = io.StringIO()
+        #: In the order found.
+        self.entries: dict[Hashable, Finding] = {}
+
+    def start_batch(self, threads: Threads) -> None:
+        self._threads = threads
+        #: Once a block has diverged, what it does next means nothing.
+        self.diverged = np.zeros(len(threads.blocks), bool)
+
+    def findings(self) -> list[Finding]:
+        """Worst first, without those that only echo another."""
+        found = list(self.entries.values())
+        races = [f for f in found if f.kind == "race" and f.severity == "error" and f.cell]
+        raced = {(f.cell.variable, line) for f in races if f.cell for line in f.lines}
+
+        def is_echo(finding: Finding) -> bool:
+            # Reading before a racing write finds nothing there, but the race is the fault.
+            minor = finding.kind == "uninitialized" or finding.severity == "note"
+            return (
+                minor
+                and bool(finding.cell)
+                and all((finding.cell and finding.cell.variable, n) in raced for n in finding.lines)
+            )
+
+        kept = _fold_races([finding for finding in found if not is_echo(finding)])
+        return sorted(kept, key=lambda finding: get_args(Kind).index(finding.kind))
+
+    def groups(self, parties: Iterable[Party]) -> tuple[ThreadGroup, ...]:
+        per_block = self._threads.per_block
+        return tuple(
+            ThreadGroup(
+                party.action,
+                next(filter(None, party.lines), None),
+                self._block_of(self._threads.first + int(party.lanes[0])),
+                tuple((party.lanes % per_block).tolist()),
+                party.absent,
+            )
+            for party in parties
+        )
+
+    def divergence(self, parties: Sequence[Party], fix: str) -> None:
+        lines = {line for party in parties if not party.absent for line in party.lines}
+        self._add_meeting(("divergence", *sorted(lines)), "divergence", "error", parties, _UNDEFINED, fix)
+
+    def early_exit(self, parties: Sequence[Party]) -> None:
+        lines = {line for party in parties if party.absent for line in party.lines}
+        comment = (
+            "Current GPUs stop waiting for threads that have exited, but CUDA asks for a condition"
+            " that all of"
+            " them evaluate alike, and whatever those threads were to write is missing."
+        )
+        self._add_meeting(
+            ("early-exit", *sorted(lines)), "early-exit", "warning", parties, comment, "returned"
+        )
+
+    def race(self, region: Region, regions: dict[int, Region], conflict: Conflict) -> None:
+        touch, threads = conflict.later, self._threads
+        key = ("race", region.window, *sorted((touch.line, conflict.earlier_line)), conflict.same_value)
+        meaningful = np.flatnonzero(~self.diverged[threads.block_of[conflict.lanes]])
+        if key in self.entries or not meaningful.size or (conflict.same_value and region.is_internal):
+            return
+        # The clearest example is two warps of one block, and failing that two threads of one warp.
+        earlier_block, earlier = np.divmod(conflict.earlier_threads[meaningful], threads.per_block)
+        later_block, later = np.divmod(conflict.lanes[meaningful] + threads.first, threads.per_block)
+        example = meaningful[((earlier_block == later_block) * (1 + (earlier ^ later >= WARP_SIZE))).argmax()]
+        offset = int(conflict.index[example]) % (padded(region.size) if region.space == "shared" else 2**63)
+        owners = (r for r in regions.values() if r.buffer is region.buffer and 0 <= offset - r.start < r.size)
+        cell = next(owners, region).cell(offset)
+        first, second = (
+            ThreadGroup(
+                f"{use.verb} `{cell.name}` at line {line}", line, self._block_of(n), (n % threads.per_block,)
+            )
+            for use, line, n in (
+                (conflict.earlier_use, conflict.earlier_line, int(conflict.earlier_threads[example])),
+                (touch.use, touch.line, int(conflict.lanes[example]) + threads.first),
+            )
+        )
+        message = f"T{self._describe(first)[1:]}, and {self._describe(second)}. Nothing orders the two"
+        if conflict.same_value:
+            message += ", but the value written is the same, so the result is too."
+            fix = "Nothing needs fixing while the values stay equal. One thread could do the write alone."
+        else:
+            message += ", so the result depends on which comes first."
+            fix = _race_fix(conflict, first, second)
+        self._add(
+            key, "race", "note" if conflict.same_value else "error", (first, second), message, fix, cell
+        )
+
+    def uninitialized(self, touch: Touch, region: Region, lanes: Array, offsets: Array) -> None:
+        meaningful = ~self.diverged[self._threads.block_of[lanes]]
+        if meaningful.any():
+            cell = region.cell(int(np.broadcast_to(offsets, lanes.shape)[meaningful][0]))
+            self._add_access(
+                "uninitialized",
+                Party(
+                    lanes[meaningful], f"{touch.use.verb} `{cell.name}` at line {touch.line}", (touch.line,)
+                ),
+                ", which no thread of the block has written. Shared memory starts with whatever was"
+                " left there.",
+                "Write every element that is read, with a neutral value for threads that have no"
+                " data, and then"
+                " call `__syncthreads()`.",
+                cell,
+            )
+
+    def bad_access(
+        self, fault: str, access: Access, line: int, region: Region, lanes: Array, offsets: Array
+    ) -> None:
+        cell, what = region.cell(int(offsets[0])), ""
+        fix = "Guard the access with a test of the index, or make the array as large as the launch needs."
+        if fault == "misaligned":
+            problem = (
+                f" as {access.width} bytes at once, from an address that is not a multiple of {access.width}."
+            )
+            fix = "Start wide accesses, such as `float4` ones, at a multiple of their size."
+        elif fault == "constant":
+            problem, fix = (
+                ", which is constant memory.",
+                "Keep data that the kernel changes in global memory.",
+            )
+        elif region.usable is not None:
+            what, problem = "heap memory", " that lies outside what `malloc` gave, or has been freed."
+        elif region.space == "local" and region.ctype.kind == "opaque":
+            what, problem = "a local array", ", out of its bounds."
+        else:
+            problem = f", but `{region.name}` has {region.length:,} element{'s' * (region.length != 1)}."
+            if region.space == "shared" and not region.ctype.size:
+                fix = (
+                    f"This array is as large as the launch's `shared_mem`, here {region.size:,} bytes. {fix}"
+                )
+        party = Party(lanes, f"{access.use.verb} {what or f'`{cell.name}`'} at line {line}", (line,))
+        self._add_access("out-of-bounds", party, problem, fix, None if what else cell)
+
+    def wild_pointer(self, access: Access, line: int, lanes: Array, address: int) -> None:
+        self._add_access(
+            "out-of-bounds",
+            Party(lanes, f"{access.use.verb} address {address % 2**64:#x} at line {line}", (line,)),
+            ", which belongs to no array that the kernel was given.",
+            "Look for a null or unset pointer, or a wildly wrong index.",
+        )
+
+    def failed_assertion(self, what: str, line: int, lanes: Array) -> None:
+        party = Party(lanes, f"{what} at line {line}", (line,))
+        self._add_access(
+            "assert", party, ". On a GPU that ends the launch.", "Check the arguments and the launch shape."
+        )
+
+    def stopped(self, reason: str, advice: str, line: int) -> None:
+        self.entries["incomplete"] = Finding("incomplete", "warning", (line,) if line else (), reason, advice)
+
+    def _block_of(self, thread: int) -> Dim3:
+        return coordinates(thread // self._shape.block_threads, self._shape.grid)
+
+    def _describe(self, group: ThreadGroup) -> str:
+        who = thread_names(group.threads[:1], self._shape.block)
+        return f"{who} of {block_name(group.block, self._shape.grid)} {group.action}"
+
+    def _add_meeting(
+        self, key: Hashable, kind: Kind, severity: Severity, parties: Sequence[Party], comment: str, fix: str
+    ) -> None:
+        if key in self.entries:
+            return
+        groups = self.groups(parties)
+        clauses = [f"{thread_names(group.threads, self._shape.block)} {group.action}" for group in groups]
+        told = "; ".join(clauses if len(clauses) <= 4 else [*clauses[:3], "and so on"])
+        message = f"In {block_name(groups[0].block, self._shape.grid)}, {told}. {comment}"
+        self._add(
+            key, kind, severity, groups, message, _FIXES[fix], None, [n for p in parties for n in p.lines]
+        )
+
+    def _add_access(self, kind: Kind, party: Party, problem: str, fix: str, cell: Cell | None = None) -> None:
+        key = kind, party.lines, cell and cell.variable
+        if key not in self.entries:
+            blocks = self._threads.block_of[party.lanes]
+            (group,) = self.groups([Party(party.lanes[blocks == blocks[0]], party.action, party.lines)])
+            message = self._describe(group) + problem
+            if len(group.threads) > 1:
+                group = replace(group, action=f"do this at line {group.line}")
+                message += (
+                    f" In this block that line fails for {thread_names(group.threads, self._shape.block)}."
+                )
+            self._add(key, kind, "error", (group,), message[0].upper() + message[1:], fix, cell)
+
+    def _add(
+        self,
+        key: Hashable,
+        kind: Kind,
+        severity: Severity,
+        groups: tuple[ThreadGroup, ...],
+        message: str,
+        fix: str,
+        cell: Cell | None,
+        more_lines: Iterable[int] = (),
+    ) -> None:
+        if (
+            sum((f.kind, f.severity) == (kind, severity) for f in self.entries.values())
+            < MAX_FINDINGS_OF_A_KIND
+        ):
+            lines = tuple(sorted({line for line in (*(g.line for g in groups), *more_lines) if line}))
+            threads = tuple(sorted({thread for group in groups for thread in group.threads}))
+            self.entries[key] = Finding(
+                kind, severity, lines, message, fix, groups[-1].block, threads, groups, cell
+            )
+
+
+def _fold_races(findings: list[Finding]) -> list[Finding]:
+    """In an unrolled reduction every line races with every other.
+
+    Races that share a line and an array become one.
+    """
+    kept: list[Finding] = []
+    own_lines: dict[int, tuple[int, ...]] = {}
+    for finding in findings:
+        related = (
+            index
+            for index, other in enumerate(kept)
+            if (finding.kind, finding.severity) == (other.kind, other.severity) == ("race", "error")
+            and finding.cell
+            and other.cell
+            and finding.cell.variable == other.cell.variable
+            and set(finding.lines) & set(other.lines)
+        )
+        if (index := next(related, None)) is None:
+            kept.append(finding)
+        else:
+            own_lines.setdefault(index, kept[index].lines)
+            kept[index] = replace(kept[index], lines=tuple(sorted({*kept[index].lines, *finding.lines})))
+    for index, own in own_lines.items():
+        if others := [str(line) for line in kept[index].lines if line not in own]:
+            more = f" The same array also races at line{'s' * (len(others) > 1)} {', '.join(others)}."
+            kept[index] = replace(kept[index], message=kept[index].message + more)
+    return kept
+
+
+def _race_fix(conflict: Conflict, first: ThreadGroup, second: ThreadGroup) -> str:
+    uses = {conflict.earlier_use, conflict.later.use}
+    if first.block != second.block:
+        if Use.BLOCK_ATOMIC in uses:
+            return "An atomic ending in `_block` protects only within a block. Use the plain one."
+        return (
+            "`__syncthreads()` does not reach across blocks. Give each block its own cells, use"
+            " atomics, or split"
+            " the work into two launches."
+        )
+    barrier = "`__syncthreads()`"
+    if first.threads[0] // WARP_SIZE == second.threads[0] // WARP_SIZE:
+        barrier += " (or `__syncwarp()`, if only one warp takes part: its threads do not run in step)"
+    if all(use.is_plain_write for use in uses):
+        return (
+            f"Let one thread write each cell, or use an atomic. If both writes are meant, put {barrier}"
+            " between them."
+        )
+    if first.line == second.line:
+        return (
+            f"Read into a variable, call {barrier}, and then write. To add to one cell from many threads,"
+            " use `atomicAdd`."
+        )
+    if conflict.earlier_use.only_reads:
+        return (
+            f"Put {barrier} after the read at line {first.line}, so that all have read before line"
+            f" {second.line} overwrites it."
+        )
+    return f"Put {barrier} between the write at line {first.line} and line {second.line}."

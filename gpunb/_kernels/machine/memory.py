@@ -1,0 +1,329 @@
+"""Performs accesses, and checks each for bounds, races and unwritten shared memory."""
+
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from gpunb._kernels.arrays import UNSIGNED, Array, bits_of, pick, spread
+from gpunb._kernels.code.dwarf import CType
+from gpunb._kernels.errors import CannotContinue
+from gpunb._kernels.machine import addresses
+from gpunb._kernels.machine.access import Access, Touch, Use
+from gpunb._kernels.machine.atomics import Update
+from gpunb._kernels.machine.history import History
+from gpunb._kernels.machine.log import Log
+from gpunb._kernels.machine.ordering import Ordering
+from gpunb._kernels.machine.regions import BYTES, HEAP_BYTES, Buffer, Heap, Region, padded
+from gpunb._kernels.machine.threads import Threads
+from gpunb._kernels.machine.traffic import Traffic
+
+if TYPE_CHECKING:
+    from gpunb._kernels.machine.frames import Frame
+
+_MAX_STACK_BYTES = 1 << 30
+_MAX_TEXT_BYTES = 4096
+
+
+class _Part(NamedTuple):
+    """The threads of an access that point into one region."""
+
+    region: Region
+    #: Their positions among the frame's lanes; ``None`` for all.
+    chosen: Array | None
+    lanes: Array
+    offsets: Array
+
+
+class Memory:
+    def __init__(self, order: Ordering, log: Log) -> None:
+        self._order = order
+        self._log = log
+        self.traffic = Traffic()
+        self.regions: dict[int, Region] = {}
+        self.shared: list[Region] = []
+        self._next_window = addresses.SHARED_WINDOWS.stop
+        #: Eight bytes of every thread, then the next eight, so that it can grow without moving anything.
+        self._stack = Buffer(np.zeros(0, np.uint8))
+        self._stack_depth = 0
+        self._heap: Heap | None = None
+        #: Goes up whenever memory that other threads can see may have changed.
+        self.changes = 0
+        #: Whether an atomic has come back having changed nothing, as those of a waiting thread do.
+        self.polled = False
+
+    def add(
+        self, name: str, ctype: CType, space: str, size: int, buffer: Buffer | None = None, start: int = 0
+    ) -> Region:
+        if space == "shared":
+            window = addresses.SHARED_WINDOWS.start + len(self.shared)
+            if window not in addresses.SHARED_WINDOWS:
+                raise CannotContinue(f"The kernel has more than {len(self.shared)} shared variables.")
+        else:
+            window, self._next_window = self._next_window, self._next_window + 1
+        buffer = self._stack if space == "local" else buffer or Buffer(np.zeros(padded(size), np.uint8))
+        region = self.regions[window] = Region(name, ctype, space, window, buffer, start, size)
+        if space == "shared":
+            self.shared.append(region)
+        elif space == "global" and not buffer.history:
+            self._watch(region)
+        return region
+
+    def heap(self) -> Heap:
+        self._heap = self._heap or Heap(self.add("the heap", BYTES, "global", HEAP_BYTES))
+        return self._heap
+
+    def start_batch(self, threads: Threads) -> None:
+        self._threads = threads
+        for region in self.shared:
+            size = padded(region.size) * len(threads.blocks)
+            region.buffer = Buffer(np.zeros(size, np.uint8), written=np.full(size, region.is_internal))
+            self._watch(region)
+        self._stack.data = np.zeros(self._stack_depth * threads.count, np.uint8)
+
+    def end_batch(self) -> None:
+        for region in self.regions.values():
+            if region.space == "global" and region.buffer.history:
+                region.buffer.history.end_batch()
+
+    def reserve_stack(self, depth: int) -> None:
+        if depth <= self._stack_depth:
+            return
+        self._stack_depth = padded(depth + depth // 4)
+        size = self._stack_depth * self._threads.count
+        if size > _MAX_STACK_BYTES:
+            raise CannotContinue(
+                f"The threads' local memory passed the limit of {_MAX_STACK_BYTES >> 30} GiB."
+            )
+        old, self._stack.data = self._stack.data, np.zeros(size, np.uint8)
+        self._stack.data[: old.size] = old
+
+    def is_in(self, space: str, address: Array) -> Array:
+        windows = [window for window, region in self.regions.items() if region.space == space]
+        return np.isin(address >> addresses.WINDOW_BITS, windows)
+
+    def load(self, frame: "Frame", access: Access, address: Array) -> list[Array]:
+        """Threads whose address is wrong get zeros."""
+        results: list[Array] = []
+        for part in self._locate(frame, access, address):
+            index = self._index(part)
+            values = [
+                part.region.buffer.data.view(access.dtype).take(each)
+                for each in self._elements(part, index, access)
+            ]
+            if part.region.space == "local":
+                values = [_collapse(each) for each in values]
+            elif history := part.region.buffer.history:
+                touch = self._touch(frame, access, part, index)
+                if not access.may_be_padding:
+                    self._require_written(part, touch)
+                history.read(touch)
+                if access.use is Use.ATOMIC_READ:
+                    self.polled = True
+                    self._hand_off(part, touch, reads=True, writes=False)
+            if part.chosen is None:
+                return values
+            results = results or [np.zeros(frame.lanes.size, access.dtype) for _ in values]
+            for result, each in zip(results, values, strict=True):
+                result[part.chosen] = each
+        return results or [np.zeros(1, access.dtype)] * access.count
+
+    def store(self, frame: "Frame", access: Access, address: Array, values: list[Array]) -> None:
+        """Stores to a wrong address are dropped."""
+        for part in self._locate(frame, access, address):
+            buffer = part.region.buffer
+            data = buffer.data.view(UNSIGNED[access.dtype.itemsize])
+            index = spread(self._index(part), part.lanes.size)
+            stores = [
+                (where, bits_of(pick(each, part.chosen)))
+                for where, each in zip(self._elements(part, index, access), values, strict=True)
+            ]
+            changes = _differ(data, stores) if buffer.history else None
+            for where, each in stores:
+                data[where] = each
+            if buffer.history and changes is not None:
+                touch = self._touch(frame, access, part, index)
+                plain = touch.use.is_plain_write
+                self._note_write(buffer, touch, changes)
+                buffer.history.write(
+                    touch, changes if plain else None, _differ(data, stores) if plain else None
+                )
+                if access.use is not Use.WRITE:
+                    self._hand_off(part, touch, reads=False, writes=True)
+
+    def update(
+        self,
+        frame: "Frame",
+        access: Access,
+        address: Array,
+        apply: Update,
+        operands: list[Array],
+        uses_old: bool,
+    ) -> Array:
+        result = np.zeros(frame.lanes.size, access.dtype)
+        for part in self._locate(frame, access, address):
+            buffer, count = part.region.buffer, part.lanes.size
+            data, index = buffer.data.view(access.dtype), spread(self._index(part), count)
+            inputs = [spread(pick(each, part.chosen), count) for each in operands]
+            (where,) = self._elements(part, index, access)
+            old = result[slice(None) if part.chosen is None else part.chosen] = apply(data, where, *inputs)
+            if buffer.history:
+                touch = self._touch(frame, access, part, index)
+                if uses_old:
+                    self._require_written(part, touch)
+                changes = bits_of(old) != bits_of(data[where])
+                self.polled |= not changes.all()
+                self._note_write(buffer, touch, changes)
+                buffer.history.write(touch, None, None)
+                # A compare-and-swap that fails hands nothing over, and a waiting thread makes very many.
+                succeeds = old == inputs[0] if len(inputs) == 2 else True
+                self._hand_off(part, touch, reads=succeeds | changes.any(), writes=changes & succeeds)
+        return result
+
+    def peek(self, lane: int, address: int, size: int) -> bytes:
+        """Up to ``size`` bytes as one thread sees them, unchecked."""
+        region = self.regions.get(address >> addresses.WINDOW_BITS)
+        if region is None or address < region.address:
+            return b""
+        offsets = region.start + np.arange(
+            address - region.address, min(address - region.address + size, region.size)
+        )
+        return region.buffer.data[self._index(_Part(region, None, np.array([lane]), offsets))].tobytes()
+
+    def peek_text(self, lane: int, address: int) -> str:
+        return self.peek(lane, address, _MAX_TEXT_BYTES).partition(b"\0")[0].decode(errors="replace")
+
+    def _watch(self, region: Region) -> None:
+        report = functools.partial(self._log.race, region, self.regions)
+        region.buffer.history = History(
+            region.buffer.data.size, region.space == "shared", self._order, report
+        )
+
+    def _region(self, window: int, access: Access) -> Region | None:
+        region, array = self.regions.get(window), access.within
+        if region and array and region.space == "local":
+            return Region(
+                array.name,
+                array.ctype,
+                "local",
+                window,
+                self._stack,
+                region.start + array.offset,
+                array.ctype.size,
+            )
+        return region
+
+    def _locate(self, frame: "Frame", access: Access, address: Array) -> Iterator[_Part]:
+        """Sorts threads by region, and reports and leaves out those whose address is wrong."""
+        single = address.size == 1
+        low, high = (int(address[0]),) * 2 if single else (int(address.min()), int(address.max()))
+        region = self._region(low >> addresses.WINDOW_BITS, access)
+        writes = not access.use.only_reads
+        if (
+            region
+            and region.address <= low
+            and high + access.width <= region.address + region.size
+            and not (low if single else np.bitwise_or.reduce(address)) % access.width
+            and region.usable is None
+            and not (writes and region.space == "const")
+        ):
+            yield _Part(region, None, frame.lanes, address - addresses.start_of(region.window))
+            return
+        line = access.line or frame.context.line
+        address = spread(address, frame.lanes.size)
+        windows = address >> addresses.WINDOW_BITS
+        for window in np.unique(windows).tolist():
+            chosen = np.flatnonzero(windows == window)
+            if not (region := self._region(window, access)):
+                self._log.wild_pointer(access, line, frame.lanes[chosen], int(address[chosen[0]]))
+                continue
+            offsets = address[chosen] - addresses.start_of(window)
+            outside = (offsets < region.start) | (offsets + access.width > region.start + region.size)
+            if region.usable is not None:
+                outside |= ~region.usable.take([offsets, offsets + access.width - 1], mode="clip").all(0)
+            faults = {
+                "outside": outside,
+                "misaligned": ~outside & (offsets % access.width != 0),
+                "constant": np.full(chosen.size, writes and region.space == "const"),
+            }
+            for fault, wrong in faults.items():
+                if wrong.any():
+                    self._log.bad_access(
+                        fault, access, line, region, frame.lanes[chosen[wrong]], offsets[wrong]
+                    )
+            if (right := ~np.any(list(faults.values()), 0)).any():
+                yield _Part(region, chosen[right], frame.lanes[chosen[right]], offsets[right])
+
+    def _index(self, part: _Part) -> Array:
+        """Where the bytes are in the buffer."""
+        threads, offsets = self._threads, part.offsets
+        if part.region.space == "local":
+            offsets = (offsets >> 3) * (8 * threads.count) + (offsets & 7) + (part.lanes << 3)
+        elif part.region.space == "shared" and len(threads.blocks) > 1:
+            offsets = threads.take(threads.block_of, part.lanes) * padded(part.region.size) + offsets
+        return offsets
+
+    def _elements(self, part: _Part, index: Array, access: Access) -> list[Array]:
+        """For each element of a vector, where it is in the buffer seen as elements."""
+        size = access.dtype.itemsize
+        first = index >> size.bit_length() - 1
+        row = 8 * self._threads.count if part.region.space == "local" else 8
+        return [first, *(first + (at // 8 * row + at % 8) // size for at in range(size, access.width, size))]
+
+    def _touch(self, frame: "Frame", access: Access, part: _Part, index: Array) -> Touch:
+        line, shared = access.line or frame.context.line, part.region.space == "shared"
+        if access.counted:
+            self.traffic.count(self._threads, access, line, shared, part.lanes, part.offsets)
+        use = (
+            Use.BLOCK_ATOMIC if access.use is Use.ATOMIC and access.block_scope and not shared else access.use
+        )
+        if access.releases:
+            self._order.handoffs.fence(part.lanes, access.block_scope)
+        return Touch(use, line, self._order.stamp(line), part.lanes, index, access.width)
+
+    def _note_write(self, buffer: Buffer, touch: Touch, changes: Array) -> None:
+        buffer.modified = True
+        self.changes += bool(changes.any())
+        if buffer.written is not None:
+            flags, first, count = _flags(buffer.written, touch)
+            for word in range(count):
+                flags[first + word] = np.ones(flags.itemsize, bool).view(flags.dtype)
+
+    def _require_written(self, part: _Part, touch: Touch) -> None:
+        """Only an access that finds no written byte counts, since a struct is copied with its padding."""
+        if part.region.buffer.written is None:
+            return
+        flags, first, count = _flags(part.region.buffer.written, touch)
+        written = functools.reduce(
+            np.bitwise_or, [flags.take(first + word if word else first) for word in range(count)]
+        )
+        if not written.all():
+            unwritten = spread(written == 0, part.lanes.size)
+            self._log.uninitialized(touch, part.region, part.lanes[unwritten], pick(part.offsets, unwritten))
+
+    def _hand_off(self, part: _Part, touch: Touch, reads: Array | bool, writes: Array | bool) -> None:
+        count = part.lanes.size
+        # A shared address is a different place in each block.
+        blocks = self._threads.blocks.start * padded(part.region.size) * (part.region.space == "shared")
+        places = spread(touch.index + blocks + addresses.start_of(part.region.window), count)
+        self._order.handoffs.exchange(
+            part.lanes, places, np.broadcast_to(reads, count), np.broadcast_to(writes, count), touch.time
+        )
+
+
+def _flags(written: Array, touch: Touch) -> tuple[Array, Array, int]:
+    """The flags as words, each thread's first word, and the words in an access."""
+    size = min(touch.width, 8)
+    return written.view(UNSIGNED[size]), touch.index >> size.bit_length() - 1, touch.width // size
+
+
+def _differ(data: Array, stores: list[tuple[Array, Array]]) -> Array:
+    differs: Array = functools.reduce(np.logical_or, [data.take(where) != values for where, values in stores])
+    return differs
+
+
+def _collapse(values: Array) -> Array:
+    """``-G`` keeps many variables in local memory. Those equal in all threads are cheaper as one value."""
+    bits = bits_of(values)
+    return values[:1].copy() if bits[0] == bits[-1] and (bits == bits[0]).all() else values

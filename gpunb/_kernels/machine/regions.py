@@ -1,0 +1,120 @@
+"""The arrays and variables that a kernel can point to."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpunb._kernels.arrays import Array
+from gpunb._kernels.code.dwarf import CType
+from gpunb._kernels.errors import CannotContinue
+from gpunb._kernels.machine import addresses
+from gpunb._kernels.machine.history import History
+from gpunb._reports.kernel import Cell
+
+#: The widest access. Buffers are padded to it.
+ALIGNMENT = 32
+#: CUDA's default for ``malloc`` in a kernel, and as much again for the gaps between blocks.
+HEAP_BYTES = 16 << 20
+WORKSPACE = CType("char", "opaque", 1)
+
+
+def padded(size: int) -> int:
+    return -(-max(size, 1) // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Bytes.
+
+    Arguments that overlap share one; a shared variable's holds a copy for each block of the batch.
+    """
+
+    data: Array
+    history: History | None = None
+    #: For shared memory: a flag for each byte that has been written.
+    written: Array | None = None
+    modified: bool = False
+
+
+@dataclass(eq=False)
+class Region:
+    name: str
+    ctype: CType
+    space: str
+    window: int
+    buffer: Buffer
+    #: Where it lies in the buffer, or for local memory in a thread's stack.
+    start: int
+    size: int
+    #: For the heap: a flag for each byte that is allocated.
+    usable: Array | None = None
+
+    @property
+    def address(self) -> int:
+        return addresses.start_of(self.window) + self.start
+
+    @property
+    def is_internal(self) -> bool:
+        """Whether the driver set it up, for cooperative groups."""
+        return self.ctype is WORKSPACE
+
+    @property
+    def element(self) -> CType:
+        return self.ctype.element if self.ctype.kind == "array" and self.ctype.element else self.ctype
+
+    @property
+    def length(self) -> int:
+        return self.size // max(self.element.size, 1)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.ctype.kind != "array":
+            return ()
+        inner = self.ctype.shape[1:]
+        return (self.length // max(math.prod(inner), 1), *inner)
+
+    def cell(self, offset: int) -> Cell:
+        """The element at ``offset`` in the buffer, which may lie outside the array."""
+        index = rest = (offset - self.start) // max(self.element.size, 1)
+        subscripts = ""
+        for extent in reversed(self.shape[1:]):
+            rest, subscript = divmod(rest, max(extent, 1))
+            subscripts = f"[{subscript}]{subscripts}"
+        name = f"{self.name}[{rest}]{subscripts}" if self.shape or index else self.name
+        return Cell(self.space, self.name, name, index, self.length)
+
+
+def array_of(element: CType) -> CType:
+    return CType(f"{element.name}[]", "array", 0, element=element, shape=(0,))
+
+
+BYTES = array_of(CType("char", "number", 1, np.dtype(np.uint8)))
+
+
+class Heap:
+    """Never reuses a block, so that use after ``free`` and overruns land on unusable bytes."""
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        self._usable = region.usable = np.zeros(region.size, bool)
+        self._top = 0
+        self._sizes: dict[int, int] = {}
+
+    def allocate(self, size: int) -> int:
+        start = self._top + ALIGNMENT
+        if size > HEAP_BYTES // 2:
+            return 0
+        if start + size > self._region.size:
+            raise CannotContinue(
+                f"The kernel allocates more than {HEAP_BYTES >> 20} MiB in all with `malloc`."
+            )
+        self._top = start + padded(size)
+        self._usable[start : start + size] = True
+        self._sizes[start] = size
+        return self._region.address + start
+
+    def free(self, address: int) -> None:
+        start = address - self._region.address
+        if start in self._sizes:
+            self._usable[start : start + self._sizes.pop(start)] = False

@@ -1,0 +1,61 @@
+"""Shows a long check's progress, and ends one that passes its time limit."""
+
+import sys
+import time
+
+from gpunb._kernels.errors import CannotContinue
+
+_QUIET_SECONDS = 2.0
+_SECONDS_BETWEEN_UPDATES = 0.5
+_ADVICE = "Look for a loop that never ends, check a smaller launch, or pass a larger `time_limit`."
+
+
+class Pace:
+    """The limit is on this thread's processor time, so a busy machine gives the same verdict."""
+
+    def __init__(self, kernel: str, blocks: int, time_limit: float) -> None:
+        if not time_limit > 0:
+            raise ValueError(f"time_limit must be a positive number of seconds, not {time_limit!r}.")
+        self._kernel = kernel
+        self._blocks = blocks
+        self._limit = time_limit
+        self._done = 0
+        self._started = time.thread_time()
+        self._next_look = 0.0
+        self._next_update = time.monotonic() + _QUIET_SECONDS
+        self._shown = ""
+
+    def __enter__(self) -> "Pace":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._shown:
+            print("\r" + " " * len(self._shown), end="\r", file=sys.stderr, flush=True)
+
+    def finished(self, blocks: int) -> None:
+        self._done = blocks
+        self.tick()
+        used = time.thread_time() - self._started
+        if used > _QUIET_SECONDS and (needed := used * self._blocks / blocks) > 3 * self._limit:
+            raise CannotContinue(
+                f"After {blocks:,} of {self._blocks:,} blocks, the check would need about"
+                f" {needed:,.0f} s, and the"
+                f" time limit is {self._limit:g} s.",
+                "Check a smaller launch, or pass a larger `time_limit`.",
+            )
+
+    def tick(self) -> None:
+        if (now := time.monotonic()) < self._next_look:
+            return
+        self._next_look = now + 0.02
+        used = time.thread_time() - self._started
+        if used > self._limit:
+            raise CannotContinue(f"The check reached its time limit of {self._limit:g} s.", _ADVICE)
+        if now >= self._next_update:
+            self._next_update = now + _SECONDS_BETWEEN_UPDATES
+            self._shown = (
+                f"Checking {self._kernel}: {self._done:,} of {self._blocks:,} blocks done, {used:.0f}"
+                " s of at most"
+                f" {self._limit:g} s. Interrupt to stop."
+            )
+            print("\r" + self._shown, end="", file=sys.stderr, flush=True)

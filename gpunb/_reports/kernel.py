@@ -1,0 +1,151 @@
+"""What checking one launch of a kernel found.
+
+Threads are numbered within their block, x fastest. Lines count from 1.
+"""
+
+import itertools
+import pkgutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gpunb._reports.base import Record, Report
+
+Dim3 = tuple[int, int, int]
+Kind = Literal["divergence", "out-of-bounds", "assert", "race", "uninitialized", "early-exit", "incomplete"]
+Severity = Literal["error", "warning", "note"]
+
+
+def _position(position: Dim3, extents: Dim3) -> str:
+    used = max((axis for axis in range(3) if extents[axis] > 1), default=0) + 1
+    return str(position[:used] if used > 1 else position[0])
+
+
+def block_name(block: Dim3, grid: Dim3) -> str:
+    return f"block {_position(block, grid)}"
+
+
+def thread_names(threads: Sequence[int], block: Dim3) -> str:
+    """Such as "thread (3, 1)", "threads 0-19, 32" or "threads 0, 2, 4, ..., 62"."""
+    first = threads[0]
+    if len(threads) == 1:
+        rest, x = divmod(first, block[0])
+        return f"thread {_position((x, rest % block[1], rest // block[1]), block)}"
+    runs = [
+        [n for _, n in run]
+        for _, run in itertools.groupby(enumerate(threads), lambda pair: pair[1] - pair[0])
+    ]
+    names = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return "threads " + ", ".join(names if len(names) <= 5 else [*names[:3], "...", names[-1]])
+
+
+@dataclass(frozen=True)
+class ThreadGroup(Record):
+    """Threads of one block that did the same thing."""
+
+    #: Completes "these threads ...", as in "wait at line 8".
+    action: str
+    line: int | None
+    block: Dim3
+    threads: tuple[int, ...]
+    #: True for threads that left, where the others wait or touch memory.
+    absent: bool = False
+
+
+@dataclass(frozen=True)
+class Cell(Record):
+    """An element of an array or variable."""
+
+    space: str
+    variable: str
+    #: As the source would write it: ``tile[3][5]``.
+    name: str
+    index: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Finding(Record):
+    """One fault, shown by the first block in which it was seen."""
+
+    kind: Kind
+    severity: Severity
+    lines: tuple[int, ...]
+    message: str
+    fix: str
+    block: Dim3 | None = None
+    threads: tuple[int, ...] = ()
+    groups: tuple[ThreadGroup, ...] = ()
+    cell: Cell | None = None
+
+
+@dataclass(frozen=True)
+class LineTraffic(Record):
+    """One line's use of memory over the whole launch. An atomic counts as one access."""
+
+    line: int
+    #: Loads and stores, one for each thread.
+    global_accesses: int
+    #: 32-byte sectors, counted once for each warp's request.
+    global_sectors: int
+    shared_accesses: int
+    #: Extra passes that warps needed because different words lay in one bank.
+    bank_conflicts: int
+
+
+@dataclass(frozen=True)
+class SharedArray(Record):
+    name: str
+    shape: tuple[int, ...]
+    #: The leading elements as text; ``None`` where nothing has been written.
+    values: tuple[str | None, ...]
+    #: For each of those, a thread that wrote it since the step before, or ``None``.
+    writers: tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Step(Record):
+    """One block, at a barrier or at its end."""
+
+    title: str
+    groups: tuple[ThreadGroup, ...]
+    shared: tuple[SharedArray, ...]
+    #: What was first seen on the way here.
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Trace(Record):
+    block: Dim3
+    steps: tuple[Step, ...]
+    #: Barriers passed between the last two steps that are not shown.
+    skipped: int
+
+
+@dataclass(frozen=True, repr=False)
+class KernelReport(Report):
+    """The verdict on one launch. It says nothing about other shapes or data."""
+
+    _view = "kernel.report:describe"
+
+    kernel: str
+    grid: Dim3
+    block: Dim3
+    #: ``faulty`` if there is an error, else ``incomplete`` if the run did not end, else ``clean``.
+    verdict: Literal["clean", "faulty", "incomplete"]
+    #: Errors, then warnings.
+    findings: tuple[Finding, ...]
+    #: Harmless things worth knowing, such as threads that all write the same value.
+    notes: tuple[Finding, ...]
+    traffic: tuple[LineTraffic, ...]
+    #: What ``printf`` wrote.
+    printed: str
+    source: str
+    #: Where the arrays' new contents were computed; ``None`` if they were left alone.
+    ran_on: Literal["interpreter", "gpu"] | None
+    _trace: Trace | None = None
+
+    def steps(self) -> Any:
+        """A widget that steps one block from barrier to barrier, and shows its shared memory."""
+        # Named as `_view` is, since views import reports and not the other way round.
+        return pkgutil.resolve_name("gpunb._views.kernel.stepper:Stepper")(self)

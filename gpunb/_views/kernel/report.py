@@ -1,0 +1,73 @@
+"""Describes a ``KernelReport``."""
+
+from collections.abc import Iterator
+from dataclasses import astuple
+
+from gpunb._reports.kernel import Dim3, KernelReport
+from gpunb._views.kernel.pictures import finding_picture, source_lines
+from gpunb._views.parts import Column, Heading, Note, Part, Row, Table
+
+_MAX_PICTURES = 3
+_MAX_FINDINGS = 10
+_MAX_PRINTED_LINES = 20
+_MAX_SOURCE_CHARACTERS = 60
+_RAN_ON = {"gpu": "; ran on the GPU", "interpreter": "; ran in the interpreter", None: ""}
+
+
+def describe(report: KernelReport) -> Iterator[Part]:
+    shape = f"grid {_extents(report.grid)}, block {_extents(report.block)}"
+    yield Heading(f"{report.kernel}: {report.verdict}", shape + _RAN_ON[report.ran_on])
+    if report.verdict == "clean":
+        but = (
+            " There is a warning."
+            if len(report.findings) == 1
+            else " There are warnings." * bool(report.findings)
+        )
+        yield Note(
+            f"No fault found. That holds for this launch: other shapes or data can take other paths.{but}",
+            "good",
+        )
+    for index, finding in enumerate(report.findings[:_MAX_FINDINGS]):
+        label = f"{finding.kind} (warning)" if finding.kind == "early-exit" else finding.kind
+        where = f" at line {finding.lines[0]}" if finding.kind == "incomplete" and finding.lines else ""
+        yield Note(f"{label}{where}: {finding.message}", "bad" if finding.severity == "error" else "warning")
+        if index < _MAX_PICTURES and finding.lines:
+            yield finding_picture(report, finding)
+        if finding.fix:
+            yield Note(f"Fix: {finding.fix}", "plain")
+    for note in report.notes[:_MAX_FINDINGS]:
+        yield Note(f"note: {note.message}")
+    if left_out := len(report.findings[_MAX_FINDINGS:] + report.notes[_MAX_FINDINGS:]):
+        yield Note(f"{left_out} more are in `.findings` and `.notes`.")
+    yield from _printed(report)
+    if report.traffic and report.verdict == "clean":
+        yield _traffic(report)
+
+
+def _extents(extents: Dim3) -> str:
+    return "x".join(map(str, extents)).removesuffix("x1").removesuffix("x1")
+
+
+def _printed(report: KernelReport) -> Iterator[Part]:
+    lines = report.printed.splitlines()
+    if lines:
+        yield Table([Column("printf", "code")], [Row([line]) for line in lines[:_MAX_PRINTED_LINES]])
+    if len(lines) > _MAX_PRINTED_LINES:
+        yield Note(f"{len(lines) - _MAX_PRINTED_LINES:,} more lines are in `.printed`.")
+
+
+def _traffic(report: KernelReport) -> Table:
+    source = dict(source_lines(report.source))
+    counts = [astuple(row)[1:] for row in report.traffic]
+    lines = [
+        Row(
+            [
+                f"{row.line}: {source.get(row.line, '').strip()[:_MAX_SOURCE_CHARACTERS]}",
+                *(f"{n:,}" for n in numbers),
+            ]
+        )
+        for row, numbers in zip(report.traffic, counts, strict=True)
+    ]
+    titles = ("global accesses", "global sectors", "shared accesses", "bank conflicts")
+    total = Row(["all lines", *(f"{sum(column):,}" for column in zip(*counts, strict=True))], lines)
+    return Table([Column("memory traffic", "code"), *(Column(title, "number") for title in titles)], [total])

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from kernels.cases import CLEAN, FAULTY, SAME_VALUE, Case
+
+from gpunb._kernels import check, check_kernel
+
+
+def run(case):
+    arguments = case.arguments()
+    return check_kernel(case.source, 2, 64, arguments, shared_mem=case.shared_mem), arguments[1]
+
+
+@pytest.fixture(params=["in one batch", "block by block"])
+def batching(request, monkeypatch):
+    if request.param == "block by block":
+        monkeypatch.setattr(check, "_BATCH_THREADS", 64)
+        monkeypatch.setattr(check, "_CONTENDED_BATCH_THREADS", 64)
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_clean_kernel_raises_no_alarm_and_computes_the_right_output(name, batching):
+    report, out = run(CLEAN[name])
+    assert (report.verdict, report.findings, report.notes) == ("clean", (), ())
+    np.testing.assert_array_equal(out, CLEAN[name].expected)
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_faulty_kernel_gets_its_finding_and_no_other_kind(name, batching):
+    case = FAULTY[name]
+    report, _ = run(case)
+    assert {finding.kind for finding in report.findings} == {case.expected}
+    assert case.marked_lines <= {line for finding in report.findings for line in finding.lines}
+    assert report.verdict == ("clean" if case.expected == "early-exit" else "faulty")
+    assert all(finding.threads and finding.message and finding.fix for finding in report.findings)
+    assert case.expected in repr(report)
+    assert "gpunb-threads" in report._repr_html_()
+
+
+@pytest.mark.parametrize("name", SAME_VALUE)
+def test_writes_of_the_same_value_are_only_a_note(name, batching):
+    report, _ = run(Case(SAME_VALUE[name], None))
+    assert (report.verdict, report.findings) == ("clean", ())
+    assert {note.kind for note in report.notes} == {"race"}
