@@ -65,7 +65,10 @@ class Kernel:
             messages.append(message)
             is_idle = message["content"].get("execution_state") == "idle"
             if is_idle and message["parent_header"].get("msg_id") == request:
-                return Reply(self.client.get_shell_msg(timeout=TIMEOUT)["content"]["status"], messages)
+                break
+        while (reply := self.client.get_shell_msg(timeout=TIMEOUT))["parent_header"]["msg_id"] != request:
+            pass
+        return Reply(reply["content"]["status"], messages)
 
     def value(self, expression):
         """Evaluate without running a cell, so that neither the history nor `_` changes."""

@@ -1,0 +1,44 @@
+# `make lab` and `make test` need only Python 3.11+ and a C++ compiler.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The newest CUDA that the driver supports picks the CuPy. Empty with no driver.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Za-z ]* Version: *\([0-9]*\).*/\1/p' | head -n 1)
+GPU_EXTRA := $(if $(filter-out 10 11,$(CUDA)),$(if $(filter 12,$(CUDA)),cu12,cu13))
+CORE := CMakeLists.txt $(shell find gpunb/_core -name '*.c' -o -name '*.cpp' -o -name '*.h')
+comma := ,
+INSTALL = $(BIN)/python -m pip install --quiet --no-build-isolation --editable \
+	'.[$(1),kernels$(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))]'
+
+.PHONY: lab test lint clean
+
+lab: $(VENV)/.lab
+	$(BIN)/jupyter lab $(firstword $(wildcard notebooks/01_*.ipynb)) $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf $(VENV) build dist
+
+# Building without isolation keeps the object files, so an edit to the core takes seconds.
+$(VENV)/.tools:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet scikit-build-core nanobind numpy cmake ninja
+	touch $@
+
+$(VENV)/.lab: $(VENV)/.tools pyproject.toml $(CORE)
+	PATH="$(abspath $(BIN)):$$PATH" $(call INSTALL,lab)
+	touch $@
+
+# With no GPU the tests still run CuPy's real pools, on pretend cards.
+$(VENV)/.test: $(VENV)/.tools pyproject.toml $(CORE)
+	PATH="$(abspath $(BIN)):$$PATH" $(call INSTALL,test) $(if $(GPU_EXTRA),,cupy-cuda13x)
+	touch $@

@@ -1,0 +1,178 @@
+"""The widget in a real JupyterLab."""
+
+import json
+import time
+
+import pytest
+
+pytestmark = pytest.mark.browser
+
+LOAD = "%load_ext gpunb\nimport gpunb, os, time, numpy as np\nMiB = 2**20"
+# It runs until the test has seen enough.
+GROW = """kept = []
+while not os.path.exists('enough') and len(kept) < 2000:
+    kept.append(np.empty(MiB, 'u1'))
+    time.sleep(0.05)
+os.remove('enough')"""
+HOST = ".gpunb-panel[data-device=host]"
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    from support.lab import Lab
+
+    with Lab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
+@pytest.fixture
+def open_notebook(lab, request):
+    notebooks = []
+
+    def open_(cells=None, **options):
+        notebooks.append(lab.open(f"{request.node.name}.ipynb", cells and [LOAD, *cells], **options))
+        return notebooks[-1]
+
+    yield open_
+    for notebook in notebooks:
+        if not notebook.page.is_closed():
+            notebook.close()
+        assert [error for error in notebook.errors if "blob:" in error] == []
+
+
+def run_all(notebook):
+    notebook.command("notebook:run-all-cells")
+    notebook.wait()
+
+
+def drawing(notebook):
+    return notebook.page.locator(f"{HOST} canvas").evaluate("canvas => canvas.toDataURL()")
+
+
+def wait_for_change(notebook):
+    notebook.page.wait_for_function(
+        f"before => document.querySelector('{HOST} canvas').toDataURL() !== before", arg=drawing(notebook)
+    )
+
+
+def wait_for_text(notebook, selector, text):
+    notebook.page.locator(selector, has_text=text).first.wait_for()
+
+
+def test_the_drawing_moves_and_answers_the_mouse_while_a_cell_runs(open_notebook, lab):
+    notebook = open_notebook(["%gpumem watch", GROW])
+    page = notebook.page
+    notebook.command("notebook:run-all-cells")  # the kernel now hears nothing until the end
+    wait_for_text(notebook, ".gpunb-status", "Running In[3]")
+    figures = page.locator(f"{HOST} .gpunb-figures")
+    for _ in range(3):
+        before = figures.inner_text()
+        wait_for_change(notebook)
+        page.wait_for_function("([e, t]) => e.innerText !== t", arg=[figures.element_handle(), before])
+
+    page.get_by_role("button", name="Pause").click()
+    wait_for_text(notebook, ".gpunb-status", "Paused")
+    paused = drawing(notebook)
+    time.sleep(0.6)
+    assert drawing(notebook) == paused
+
+    page.get_by_role("button", name="+", exact=True).click()
+    time.sleep(0.3)
+    zoomed = drawing(notebook)
+    assert zoomed != paused
+    box = page.locator(f"{HOST} canvas").bounding_box()
+    page.mouse.move(box["x"] + box["width"] * 0.9, box["y"] + 60)
+    wait_for_text(notebook, ".gpunb-tip", "In[3] running")
+    page.mouse.down()
+    page.mouse.move(box["x"] + box["width"] * 0.99, box["y"] + 60)
+    page.mouse.up()
+    page.mouse.move(0, 0)
+    time.sleep(0.3)
+    assert drawing(notebook) != zoomed
+
+    page.get_by_role("button", name="Resume").click()
+    wait_for_text(notebook, ".gpunb-status", "Running In[3]")
+    assert not page.evaluate("window.done")
+    (lab.root / "enough").touch()
+    notebook.wait()
+    wait_for_text(notebook, ".gpunb-status", "Live")
+
+
+def test_hovering_finds_a_brief_spike_and_its_line_as_text(open_notebook):
+    spike = "np.empty(300 * MiB, 'u1').size  # <img src=x onerror='window.ran=1'>"
+    notebook = open_notebook(["%gpumem watch", "time.sleep(1)", spike, "time.sleep(1)"])
+    run_all(notebook)
+    wait_for_text(notebook, f"{HOST} .gpunb-figures", "peak 300.0 MiB")
+    canvas = notebook.page.locator(f"{HOST} canvas")
+    canvas.scroll_into_view_if_needed()
+    box = canvas.bounding_box()
+    tips = set()
+    for x in range(60, int(box["width"]), 6):
+        notebook.page.mouse.move(box["x"] + x, box["y"] + 60)
+        notebook.js("await new Promise(requestAnimationFrame)")
+        tips.add(notebook.page.locator(".gpunb-tip").text_content())
+    assert any("peak here300.0 MiB" in tip and "In[4] line 1" in tip and "<img src=x" in tip for tip in tips)
+    assert notebook.page.evaluate("window.ran") is None
+
+
+def test_history_is_back_after_a_reload_and_a_saved_notebook_shows_a_picture(open_notebook, lab, request):
+    notebook = open_notebook(["%gpumem watch", "np.empty(300 * MiB, 'u1').size", "x = np.empty(MiB, 'u1')"])
+    for index in range(3):
+        notebook.run(index)
+    deadline = time.monotonic() + 60
+    while "peak 300.0 MiB" not in json.dumps(notebook.outputs(1)) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    assert not notebook.page.locator(".jp-RenderedImage img").is_visible()
+    notebook.save()
+    saved = (lab.root / f"{request.node.name}.ipynb").read_text()
+    assert "peak 300.0 MiB" in saved
+
+    notebook.page.reload()
+    notebook.ready()
+    wait_for_text(notebook, f"{HOST} .gpunb-figures", "peak 300.0 MiB")
+    notebook.run(3)
+    wait_for_text(notebook, f"{HOST} .gpunb-figures", "used 1.0 MiB")
+    notebook.close()
+
+    reopened = open_notebook()
+    reopened.page.locator(".jp-RenderedImage img").wait_for()
+    assert "widget" not in reopened.page.locator(".jp-Notebook").inner_text().lower()
+
+
+@pytest.mark.parametrize("end", ["restartKernel()", "shutdown()"])
+def test_it_says_when_the_kernel_is_gone(open_notebook, end):
+    notebook = open_notebook(["%gpumem watch"])
+    run_all(notebook)
+    wait_for_text(notebook, ".gpunb-status", "Live")
+    notebook.js(f"await panel.sessionContext.{end}")
+    wait_for_text(notebook, ".gpunb-status", "The kernel is gone")
+
+
+def test_it_says_when_the_kernel_has_crashed(open_notebook):
+    notebook = open_notebook(["%gpumem watch", "time.sleep(3)\nos._exit(1)"])
+    notebook.command("notebook:run-all-cells")
+    wait_for_text(notebook, ".gpunb-status", "The kernel is gone")
+
+
+def test_it_composes_and_fits_a_narrow_dark_pane(open_notebook):
+    box = "import ipywidgets as w\nw.VBox([w.IntSlider(), gpunb.watch()], layout={'width': '320px'})"
+    notebook = open_notebook([box, "x = np.empty(300 * MiB, 'u1')"])
+    run_all(notebook)
+    wait_for_text(notebook, f".widget-vbox {HOST} .gpunb-figures", "used 300.0 MiB")
+    assert notebook.page.locator(".gpunb-watch").evaluate("e => e.scrollWidth <= e.clientWidth")
+    assert notebook.page.locator(".gpunb-watch").bounding_box()["width"] <= 320
+    time.sleep(0.5)
+    light = drawing(notebook)
+    notebook.set_theme("Dark")
+    time.sleep(0.5)
+    assert drawing(notebook) != light
+    notebook.set_theme("Light")
+
+
+def test_running_the_cell_again_replaces_its_widget(open_notebook):
+    notebook = open_notebook(["%gpumem watch", "len(gpunb._record.recorder.live().listeners)"])
+    for index in (0, 1, 1, 1):
+        notebook.run(index)
+    assert notebook.run(2) == "1"
+    wait_for_text(notebook, ".gpunb-status", "Live")
+    assert notebook.page.locator(".gpunb-watch").count() == 1
