@@ -3,10 +3,9 @@
 // NumPy keeps its handler in a context variable, which new threads and `await` cells do not share.
 // So no new handler is set. The capsule of the existing one is pointed at a handler that forwards to
 // it, which reaches every thread and context. That is never undone: with recording off it only forwards.
-#include <nanobind/nanobind.h>
+#include "taps/numpy_tap.h"
 
-#define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
-#define NPY_TARGET_VERSION NPY_1_22_API_VERSION
+#include <nanobind/nanobind.h>
 #include <numpy/arrayobject.h>
 
 #include "bindings.h"
@@ -90,6 +89,14 @@ void start(PoolId pool) {
 }
 
 }  // namespace
+
+PyDataMemAllocator& allocator_under_numpy_tap() {
+  if (!PyArray_API && _import_array() < 0) throw nb::python_error();
+  tap_capsule(PyDataMem_DefaultHandler);
+  auto* handler =
+      static_cast<PyDataMem_Handler*>(PyCapsule_GetPointer(PyDataMem_DefaultHandler, kCapsuleName));
+  return static_cast<Tap*>(handler->allocator.ctx)->previous;
+}
 
 void bind_numpy_tap(nb::module_& module) {
   module.def("tap_numpy", start);
