@@ -61,3 +61,49 @@ def set_cupy_route(owner: object, device: int, pool: int, read_held: Callable[[]
 def remove_cupy_route(owner: object, device: int, /) -> None: ...
 def reconcile_cupy(pool: int, read_used: Callable[[], int | None], /) -> None: ...
 def cupy_calls_under_way() -> int: ...
+
+class DriverError(RuntimeError):
+    """From the CUDA driver, or for want of one."""
+
+class Lease:
+    """A block of a pool. Dropping it releases it."""
+
+    address: int
+    def release(self) -> None: ...
+
+class PoolCore:
+    used: int
+    peak: int
+    held: int
+    peak_held: int
+    limit: int | None
+    pages_mapped: int
+    synchronizations: int
+    host_can_reach: bool
+    device_can_reach: bool
+    def __init__(self, memory: str, ordinal: int, kind: str, poison: bool, /) -> None: ...
+    def allocate(self, owner: object, size: int, alignment: int, stream: int, anchor: object, /) -> Lease:
+        """After each failure it calls ``owner._relieve``. ``anchor`` keeps the stream alive, or is None."""
+    def trim(self) -> bool:
+        """False during a graph capture."""
+    def layout(self) -> list[tuple[int, int, list[tuple[int, int, int]]]]:
+        """Address, size, and each part's address, size and key in the ledger (0 if it is free)."""
+    def largest_reusable(self) -> int: ...
+    def record_as(self, pool: int, /) -> None:
+        """Report to the active ledger under this number, or not at all if it is -1."""
+
+def gpu_count() -> int: ...
+def describe_gpu(ordinal: int, /) -> tuple[int, bool, bool]:
+    """Total bytes, and whether it has virtual memory and the driver's pools."""
+
+def announce_capture(change: int, /) -> None: ...
+def release_abandoned_pools() -> None: ...
+
+class CupyAllocator:
+    malloc: Callable[[int], Any]
+    def __init__(
+        self, pool_for: Callable[[int], object], anchor_for: Callable[[int], object], fallback: object, /
+    ) -> None: ...
+
+def learn_cupy(memory: ModuleType, device_getter: object, stream_getter: object, /) -> type: ...
+def put_under_numpy(pool: object | None, /) -> None: ...

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <set>
+#include <tuple>
+#include <vector>
+
+#include "pool/allocator.h"
+
+namespace gpunb {
+
+struct Interval {
+  Address start = 0, end = 0;
+
+  size_t size() const { return end - start; }
+  bool overlaps(Interval other) const { return start < other.end && other.start < end; }
+  bool contains(Interval other) const { return start <= other.start && other.end <= end; }
+};
+
+// A stretch of reserved addresses. Those of one reservation are linked in order, between two edges.
+struct Range : Piece {
+  enum class State : uint8_t { kLive, kFree, kHole, kEdge };  // a hole has no pages behind it
+
+  struct Entry {
+    size_t size;
+    Address address;
+    Range* range;
+
+    bool operator<(const Entry& other) const {
+      return std::tie(size, address) < std::tie(other.size, other.address);
+    }
+  };
+  using BySize = std::set<Entry>;
+
+  State state = State::kEdge;
+  Range *previous = nullptr, *next = nullptr;
+  // A range owns its node while it is in no set, so that freeing needs no memory.
+  BySize::node_type node;
+  BySize::iterator position;
+
+  Address end() const { return address + size; }
+  Interval interval() const { return {address, end()}; }
+};
+
+// Where a block is to go.
+struct Placement {
+  Interval block;
+  // A live range or an edge before it, which stays put while the free ranges around it change.
+  Range* origin;
+};
+
+// Best fit in reserved address space. It only keeps the books: pages are the caller's business.
+class Arena {
+ public:
+  explicit Arena(Lane& settled) : settled_(settled), free_(1) {}
+
+  // Must come before anything else that names the lane.
+  void admit(const Lane& lane);
+  void add_reservation(Interval addresses);
+  // Forgets, and returns, the reservations that are nothing but a hole.
+  std::vector<Interval> remove_empty_reservations();
+
+  // The smallest free range of the lane that is large enough, or null.
+  Range* best_fit(size_t size, const Lane& lane) const;
+  // The place, in holes and in free ranges that the lane may use, that needs the fewest new pages.
+  std::optional<Placement> place(size_t size, const Lane& lane) const;
+  static Placement place_at(const Range* range, size_t size);
+  std::vector<Interval> holes_in(const Placement& placement) const;
+  // The settled free range in which `addresses` start, at or after `from`. Empty if there is none.
+  Interval settled_around(const Range* from, Interval addresses) const;
+  // The settled lane's free ranges of at least `size`.
+  std::vector<Range*> settled_ranges(size_t size) const;
+
+  // Makes one live range of `addresses`, which are free or holes, and lie at or after `from`.
+  Range* claim(Range* from, Interval addresses);
+  // These turn a live range into a free one or a hole, and join it with its neighbours.
+  Range* release(Range* range, Lane& lane) noexcept;
+  Range* make_hole(Range* range) noexcept;
+  void settle(Lane& lane) noexcept;
+  // Makes sure that the next claim needs no memory.
+  void prepare_claim();
+
+  void add_layout(std::vector<Extent>& extents) const;
+  size_t largest_free() const;
+  template <class Visit>
+  void for_each_free(Visit visit) const {
+    for (const Range::BySize& ranges : free_) {
+      for (const Range::Entry& entry : ranges) visit(*entry.range);
+    }
+  }
+
+ private:
+  void stock_up(size_t ranges);
+  Range* new_range() noexcept;
+  Range* split(Range* range, Address at) noexcept;
+  void absorb_next(Range* range) noexcept;
+  void list(Range* range) noexcept;
+  void unlist(Range* range) noexcept;
+  template <class Joins>
+  Range* join_neighbours(Range* range, Joins joins) noexcept;
+
+  Lane& settled_;
+  std::vector<Range::BySize> free_;  // by lane
+  Range::BySize holes_;
+  std::vector<Range*> reservations_;  // the first edge of each
+
+  std::deque<Range> storage_;
+  Range* spares_ = nullptr;  // linked through `next`
+  size_t spare_count_ = 0;
+};
+
+}  // namespace gpunb

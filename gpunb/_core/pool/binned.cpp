@@ -1,0 +1,169 @@
+// Size classes over any resource. Small classes are cut from slabs, as the driver's calls are slow.
+#include <algorithm>
+#include <list>
+#include <map>
+
+#include "pool/allocator.h"
+
+namespace gpunb {
+namespace {
+
+constexpr int kClassesPerDoublingLog2 = 3;  // so at most an eighth of a block is padding
+constexpr size_t kSlabSize = 2 * kMiB, kMostBlocksInSlab = 256;
+
+size_t class_of(size_t size) {
+  const int magnitude = 63 - __builtin_clzll(size);
+  return round_up(size, size_t{1} << (magnitude - kClassesPerDoublingLog2));
+}
+
+struct Slot : Piece {
+  bool is_live = false;
+  Slot* next_free = nullptr;
+};
+
+struct Slab {
+  Address address = 0;
+  size_t size = 0;
+  std::vector<Slot> slots;
+
+  bool is_settled() const {
+    return std::all_of(slots.begin(), slots.end(),
+                       [](const Slot& s) { return !s.is_live && s.lane->is_settled(); });
+  }
+};
+
+class Binned final : public Allocator {
+ public:
+  Binned(Resource& resource, Lanes& lanes, Gauges& gauges)
+      : resource_(resource), lanes_(lanes), gauges_(gauges) {}
+
+  Piece* take(size_t size, Lane& lane) override {
+    Slot* slot = pop(bin(class_of(size), lane));
+    return slot ? slot : pop(bin(class_of(size), lanes_.settled()));
+  }
+
+  Piece* obtain(size_t size, Lane& lane) override {
+    lanes_.settle_idle(&lane);
+    if (Piece* piece = take(size, lane)) return piece;
+    const size_t slot_size = class_of(size);
+    const size_t count = std::clamp<size_t>(kSlabSize / slot_size, 1, kMostBlocksInSlab);
+    // One more slab is cheaper than tying two streams together.
+    if (count == 1 || !gauges_.has_room_for(count * slot_size)) {
+      const auto has_room = [&](const Lane& other) { return bin(slot_size, other) != nullptr; };
+      if (const Lane* lender = lanes_.wait_for_lender(lane, has_room)) return pop(bin(slot_size, *lender));
+    }
+    return retry_after_trim(*this, lanes_, [&] {
+      if (Piece* piece = take(size, lane)) return piece;
+      add_slab(slot_size, gauges_.has_room_for(count * slot_size) ? count : 1);
+      return take(size, lane);
+    });
+  }
+
+  void give_back(Piece* piece) noexcept override { push(static_cast<Slot*>(piece), *piece->lane); }
+
+  void settle(Lane& lane) noexcept override {
+    if (lane.index >= bins_.size()) return;
+    for (auto& [size, first] : bins_[lane.index]) {
+      while (Slot* slot = pop(first)) push(slot, lanes_.settled());
+    }
+  }
+
+  void trim() override {
+    Lane& settled = lanes_.settled();
+    settled.cached = 0;
+    if (!bins_.empty()) {
+      for (auto& [size, first] : bins_[settled.index]) first = nullptr;
+    }
+    slabs_.remove_if([&](Slab& slab) {
+      if (slab.is_settled()) {
+        resource_.free(slab.address, slab.size, kAlignment, 0);
+        gauges_.set_held(gauges_.held - slab.size);
+        return true;
+      }
+      for (Slot& slot : slab.slots) {
+        if (!slot.is_live && slot.lane == &settled) push(&slot, settled);
+      }
+      return false;
+    });
+  }
+
+  bool has_own_cache() const override { return true; }
+
+  std::vector<Extent> layout() const override {
+    std::vector<Extent> extents;
+    for (const Slab& slab : slabs_) {
+      extents.push_back({slab.address, slab.size, {}});
+      std::vector<Extent::Part>& parts = extents.back().parts;
+      for (const Slot& slot : slab.slots) {
+        if (!slot.is_live && !parts.empty() && !parts.back().data) {
+          parts.back().size += slot.size;
+        } else {
+          parts.push_back({slot.address, slot.size, slot.is_live ? slot.data : 0});
+        }
+      }
+    }
+    return extents;
+  }
+
+  size_t largest_reusable() const override {
+    size_t largest = 0;
+    for (const Bins& bins : bins_) {
+      for (const auto& [size, first] : bins) {
+        if (first) largest = std::max(largest, size);
+      }
+    }
+    return largest;
+  }
+
+ private:
+  using Bins = std::map<size_t, Slot*>;  // the first free slot of each class
+
+  // A slot's bin was made when the slot was asked for, so freeing needs no memory.
+  Slot*& bin(size_t slot_size, const Lane& lane) {
+    if (lane.index >= bins_.size()) bins_.resize(lane.index + 1);
+    return bins_[lane.index][slot_size];
+  }
+
+  static Slot* pop(Slot*& first) noexcept {
+    if (!first) return nullptr;
+    Slot* slot = std::exchange(first, first->next_free);
+    slot->is_live = true;
+    --slot->lane->cached;
+    return slot;
+  }
+
+  void push(Slot* slot, Lane& lane) noexcept {
+    slot->is_live = false;
+    slot->lane = &lane;
+    slot->next_free = std::exchange(bin(slot->size, lane), slot);
+    ++lane.cached;
+  }
+
+  void add_slab(size_t slot_size, size_t count) {
+    if (!gauges_.has_room_for(count * slot_size)) throw Failure::over_limit();
+    std::list<Slab> fresh{{0, count * slot_size, std::vector<Slot>(count)}};
+    Slab& slab = fresh.front();
+    slab.address = resource_.allocate(slab.size, kAlignment, 0);
+    gauges_.set_held(gauges_.held + slab.size);
+    for (size_t index = count; index--;) {
+      slab.slots[index].address = slab.address + index * slot_size;
+      slab.slots[index].size = slot_size;
+      push(&slab.slots[index], lanes_.settled());
+    }
+    slabs_.splice(slabs_.end(), fresh);
+  }
+
+  Resource& resource_;
+  Lanes& lanes_;
+  Gauges& gauges_;
+  std::vector<Bins> bins_;  // by lane
+  std::list<Slab> slabs_;
+};
+
+}  // namespace
+
+std::unique_ptr<Allocator> make_binned(Resource& resource, Lanes& lanes, Gauges& gauges) {
+  return std::make_unique<Binned>(resource, lanes, gauges);
+}
+
+}  // namespace gpunb

@@ -1,0 +1,205 @@
+#include "pool/lanes.h"
+
+namespace gpunb {
+namespace {
+
+std::atomic<int> announced_captures{0};
+
+// Counts down, to stay clear of the driver's own numbers.
+uint64_t per_thread_stream_id() {
+  static std::atomic<uint64_t> next{UINT64_MAX};
+  thread_local const uint64_t id = next--;
+  return id;
+}
+
+// Whether the handle is sure to mean, on this thread, the stream that it meant when the lane was opened.
+bool is_in_reach(const Lane& lane) {
+  if (lane.identity.handle == cu::kPerThreadStream) return lane.identity.stream == per_thread_stream_id();
+  return lane.anchor || lane.identity.handle <= cu::kLegacyStream;
+}
+
+// For the legacy stream: whether any blocking stream is.
+bool is_capturing(cu::Stream stream) {
+  int state = 0;
+  const cu::Status status = cu::is_capturing.attempt(stream, &state);
+  if (status == cu::kCaptureImplicit) return true;
+  if (status) cu::fail(cu::is_capturing.name, status);
+  return state;
+}
+
+// True until the graph being captured, and every executable made from it, has gone.
+std::shared_ptr<std::atomic<bool>> watch_graph(cu::Stream stream) {
+  using Flag = std::shared_ptr<std::atomic<bool>>;
+  const Flag is_alive = std::make_shared<std::atomic<bool>>(true);
+  int state = 0;
+  cu::Handle graph = nullptr, object = nullptr;
+  cu::capture_info(stream, &state, nullptr, &graph, nullptr, nullptr);
+  // A capture that has been broken makes no graph.
+  if (state != cu::kCaptureActive) return std::make_shared<std::atomic<bool>>(false);
+
+  auto graphs_copy = std::make_unique<Flag>(is_alive);
+  const auto on_destroy = [](void* copy) { **std::unique_ptr<Flag>(static_cast<Flag*>(copy)) = false; };
+  cu::create_user_object(&object, graphs_copy.get(), on_destroy, 1, cu::kNoDestructorSync);
+  graphs_copy.release();
+  if (const cu::Status status = cu::give_to_graph.attempt(graph, object, 1, cu::kMoveReference)) {
+    cu::release_user_object.attempt(object, 1);
+    cu::fail(cu::give_to_graph.name, status);
+  }
+  return is_alive;
+}
+
+}  // namespace
+
+void announce_capture(int change) { announced_captures += change; }
+
+Lanes::Lanes(Gpu* gpu, bool host_can_reach, Settle settle)
+    : gpu_(gpu),
+      host_can_reach_(host_can_reach),
+      settle_(std::move(settle)),
+      last_(gpu ? nullptr : &settled_) {}
+
+Lanes::~Lanes() {
+  if (event_) cu::destroy_event.attempt(event_);
+}
+
+StreamIdentity Lanes::identify_slowly(cu::Stream handle) const {
+  const Gpu::Scope scope(gpu_->is_current() ? nullptr : gpu_);
+  StreamIdentity identity{handle, handle == cu::kPerThreadStream ? per_thread_stream_id() : 0};
+  int state = 0;
+  uint64_t id = 0;
+  cu::capture_info(handle, &state, &id, nullptr, nullptr, nullptr);
+  if (state) {
+    // A capturing stream does not tell its id, but its handle is unique within the capture.
+    identity.capture = state == cu::kCaptureActive ? id + 1 : UINT64_MAX;
+    if (!identity.stream) identity.stream = handle;
+  } else if (!identity.stream) {
+    cu::stream_id(handle, &id);
+    identity.stream = id + 1;
+  }
+  return identity;
+}
+
+Lane* Lanes::look_up(const StreamIdentity& identity) noexcept {
+  const auto found = lanes_.find(identity.key());
+  return found == lanes_.end() ? nullptr : last_ = &found->second;
+}
+
+Lane& Lanes::open(const StreamIdentity& identity, StreamAnchor anchor) {
+  Lane* lane = find(identity);
+  if (!lane) {
+    drop_unused(nullptr);
+    Lane fresh;
+    fresh.identity = identity;
+    if (fresh.is_capture()) {
+      fresh.graph_is_alive = watch_graph(identity.handle);
+      fresh.may_be_capturing = !anchor && !announced_captures && identity.handle != cu::kPerThreadStream;
+    }
+    // So that dropping a lane needs no memory.
+    spare_indices_.reserve(2 * (lanes_.size() + 1));
+    fresh.index = spare_indices_.empty() ? lanes_.size() + 1 : spare_indices_.back();
+    lane = &lanes_.emplace(identity.key(), std::move(fresh)).first->second;
+    if (!spare_indices_.empty()) spare_indices_.pop_back();
+  }
+  if (anchor && identity.handle > cu::kPerThreadStream) lane->anchor = std::move(anchor);
+  return *lane;
+}
+
+bool Lanes::is_usable(const Lane& lane) const noexcept {
+  int state = 0;
+  return !lane.is_capture() && is_in_reach(lane) &&
+         cu::is_capturing.attempt(lane.identity.handle, &state) == cu::kSuccess && !state;
+}
+
+bool Lanes::is_still_capturing(const Lane& lane) const noexcept {
+  int state = 0;
+  uint64_t id = 0;
+  return lane.is_capture() && is_in_reach(lane) &&
+         cu::capture_info.attempt(lane.identity.handle, &state, &id, nullptr, nullptr, nullptr) ==
+             cu::kSuccess &&
+         state == cu::kCaptureActive && id + 1 == lane.identity.capture;
+}
+
+void Lanes::settle_idle(const Lane* user) {
+  for (auto& [key, lane] : lanes_) {
+    if (&lane == user || !lane.cached || !is_usable(lane)) continue;
+    const cu::Status status = cu::query_stream.attempt(lane.identity.handle);
+    if (status == cu::kSuccess) {
+      settle_(lane);
+    } else if (status != cu::kNotReady) {
+      cu::fail(cu::query_stream.name, status);
+    }
+  }
+}
+
+Lane* Lanes::wait_for_lender(const Lane& user, const std::function<bool(const Lane&)>& has_room) {
+  // An event would not hold back the host, and cannot lead into a capture.
+  if (host_can_reach_ || user.is_capture()) return nullptr;
+  for (auto& [key, lane] : lanes_) {
+    if (&lane == &user || !lane.cached || !has_room(lane) || !is_usable(lane)) continue;
+    if (!event_) cu::create_event(&event_, cu::kEventDisableTiming);
+    cu::record_event(event_, lane.identity.handle);
+    cu::wait_for_event(user.identity.handle, event_, 0);
+    return &lane;
+  }
+  return nullptr;
+}
+
+bool Lanes::synchronize() {
+  if (!gpu_) return true;
+  const std::vector<Gpu*> gpus = gpus_in_reach();
+  if (is_anything_capturing(gpus)) return false;
+  // Before the wait: a graph that dies during it may have been launched during it too.
+  std::vector<Lane*> finished;
+  for (auto& [key, lane] : lanes_) {
+    if (!lane.is_capture() || !*lane.graph_is_alive) finished.push_back(&lane);
+  }
+  for (Gpu* gpu : gpus) {
+    const Gpu::Scope scope(gpu);
+    cu::synchronize_context();
+  }
+  ++synchronizations_;
+  for (Lane* lane : finished) settle_(*lane);
+  return true;
+}
+
+std::vector<Gpu*> Lanes::gpus_in_reach() const {
+  std::vector<Gpu*> all, in_use;
+  if (host_can_reach_) {
+    for (int ordinal = 0, count = Gpu::count(); ordinal < count; ++ordinal) all.push_back(&Gpu::at(ordinal));
+  } else {
+    all = gpu_->with_peers();
+  }
+  for (Gpu* gpu : all) {
+    if (gpu == gpu_ || gpu->has_context()) in_use.push_back(gpu);
+  }
+  return in_use;
+}
+
+bool Lanes::is_anything_capturing(const std::vector<Gpu*>& gpus) const {
+  if (announced_captures > 0) return true;
+  for (Gpu* gpu : gpus) {
+    const Gpu::Scope scope(gpu);
+    if (is_capturing(cu::kLegacyStream)) return true;
+  }
+  for (const auto& [key, lane] : lanes_) {
+    if (lane.anchor ? is_capturing(lane.identity.handle) : lane.may_be_capturing && *lane.graph_is_alive)
+      return true;
+  }
+  return false;
+}
+
+void Lanes::drop_unused(const Lane* keep) noexcept {
+  for (auto entry = lanes_.begin(); entry != lanes_.end();) {
+    const Lane& lane = entry->second;
+    // A capture's lane is how the pool knows of the capture.
+    if (lane.live || lane.cached || &lane == keep || (lane.is_capture() && *lane.graph_is_alive)) {
+      ++entry;
+      continue;
+    }
+    if (last_ == &lane) last_ = nullptr;
+    spare_indices_.push_back(lane.index);
+    entry = lanes_.erase(entry);
+  }
+}
+
+}  // namespace gpunb

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "driver/gpu.h"
+
+namespace gpunb {
+
+// Keeps a stream from being destroyed. Without one, a pool touches a stream only in calls that name it.
+using StreamAnchor = std::shared_ptr<void>;
+
+// What a stream's handle stands for just now. Handles get reused, and the per-thread stream's is shared.
+struct StreamIdentity {
+  cu::Stream handle = 0;
+  uint64_t stream = 0;   // 0 for the legacy stream, and on the host
+  uint64_t capture = 0;  // 0 unless it is capturing a graph
+
+  std::pair<uint64_t, uint64_t> key() const { return {stream, capture}; }
+};
+
+// A stream, or one stream's part in a graph capture, as the last user of memory.
+struct Lane {
+  size_t index = 0;  // small, and reused once the lane has gone
+  StreamIdentity identity;
+  StreamAnchor anchor;
+  // A capture's memory stays with its lane while this is true.
+  std::shared_ptr<std::atomic<bool>> graph_is_alive;
+  // A capture that nobody announced, and whose end cannot be asked about.
+  bool may_be_capturing = false;
+  size_t live = 0;    // blocks in use
+  size_t cached = 0;  // free pieces that the allocator keeps for this lane
+
+  bool is_capture() const { return identity.capture; }
+  bool is_settled() const { return index == 0; }
+};
+
+// While more calls have passed +1 than -1, no pool synchronises a device. Pools find most captures by
+// themselves, but not one on a non-blocking stream that they have never served.
+void announce_capture(int change);
+
+// The lanes of one pool, and all that it knows about the order of work on them.
+// Apart from identify(), it needs the pool's lock, and the pool's device current.
+class Lanes {
+ public:
+  // Told that a lane's work has finished, so that its free memory is anyone's.
+  using Settle = std::function<void(Lane&)>;
+
+  // `gpu` is null on the host, where every request is on the settled lane.
+  Lanes(Gpu* gpu, bool host_can_reach, Settle settle);
+  ~Lanes();
+
+  // Free memory that no queued work can touch is kept on this lane.
+  Lane& settled() { return settled_; }
+
+  StreamIdentity identify(cu::Stream handle) const {
+    return gpu_ && handle > cu::kLegacyStream ? identify_slowly(handle) : StreamIdentity{};
+  }
+  Lane* find(const StreamIdentity& identity) noexcept {
+    return last_ && last_->identity.key() == identity.key() ? last_ : look_up(identity);
+  }
+  Lane& open(const StreamIdentity& identity, StreamAnchor anchor);
+
+  // Whether this thread can queue work on the lane's stream now, and not into a capture.
+  bool is_usable(const Lane& lane) const noexcept;
+  // Whether it can do so into the lane's own capture.
+  bool is_still_capturing(const Lane& lane) const noexcept;
+
+  // Settles the lanes, other than `user`, whose streams have run dry. Waits for nothing.
+  void settle_idle(const Lane* user);
+  // Finds another lane that `has_room`, and makes `user`'s stream wait for its work so far. Null if none.
+  Lane* wait_for_lender(const Lane& user, const std::function<bool(const Lane&)>& has_room);
+  // Waits for every device that can reach the memory, then settles all lanes but those of living graphs.
+  // False, with nothing done, during a capture, which it would break.
+  bool synchronize();
+  // Lets go of the streams that have no memory here.
+  void drop_unused(const Lane* keep) noexcept;
+
+  uint64_t synchronizations() const { return synchronizations_; }
+
+ private:
+  StreamIdentity identify_slowly(cu::Stream handle) const;
+  Lane* look_up(const StreamIdentity& identity) noexcept;
+  bool is_anything_capturing(const std::vector<Gpu*>& gpus) const;
+  std::vector<Gpu*> gpus_in_reach() const;
+
+  Gpu* const gpu_;
+  const bool host_can_reach_;
+  const Settle settle_;
+  Lane settled_;
+  std::map<std::pair<uint64_t, uint64_t>, Lane> lanes_;
+  std::vector<size_t> spare_indices_;
+  Lane* last_;
+  cu::Handle event_ = nullptr;
+  std::atomic<uint64_t> synchronizations_{0};
+};
+
+}  // namespace gpunb

@@ -1,0 +1,283 @@
+// Best fit in reserved address space, with physical pages mapped on demand and moved from free ranges
+// when the pool would otherwise grow. docs/pool.md explains the policy.
+#include <algorithm>
+
+#include "pool/page_table.h"
+
+namespace gpunb {
+namespace {
+
+// Pages are moved rather than added once the pool would hold this much more than it has ever needed.
+constexpr double kSlack = 0.09;
+constexpr size_t kLeastSlack = 32 * kMiB;
+
+// Partly used large pages may add up to this share of the limit, or of the device.
+constexpr size_t kRiskDivisor = 128;
+// A page is at most this share of the most that was in use.
+constexpr size_t kPageDivisor = 48;
+constexpr size_t kLargestPage = 32 * kMiB;
+constexpr size_t kSplitAtOnce = 256 * kMiB;
+
+constexpr size_t kSmallReservation = 1024 * kMiB;
+
+class Paged final : public Allocator {
+ public:
+  Paged(std::unique_ptr<PageSource> source, Lanes& lanes, Gauges& gauges)
+      : source_(std::move(source)),
+        lanes_(lanes),
+        gauges_(gauges),
+        granule_(source_->granule()),
+        capacity_(source_->capacity()),
+        pages_(*source_, gauges),
+        small_(lanes.settled()),
+        large_(lanes.settled()) {}
+
+  Piece* take(size_t size, Lane& lane) override {
+    arena_for(size).admit(lane);
+    Range* range = best_fit(size, lane);
+    return range ? take_from(range, size) : nullptr;
+  }
+
+  Piece* obtain(size_t size, Lane& lane) override {
+    lanes_.settle_idle(&lane);
+    if (Piece* piece = take(size, lane)) return piece;
+    if (size > capacity_) source_->check_room(size);
+    const PageTable::Batch batch(pages_);
+    try {
+      return obtain_under(ceiling_for(size), size, lane);
+    } catch (const Failure& failure) {
+      if (failure.cause != Failure::Cause::kExhausted) throw;
+    }
+    return obtain_under(0, size, lane);
+  }
+
+  void give_back(Piece* piece) noexcept override {
+    Range* range = static_cast<Range*>(piece);
+    in_use_ -= range->size;
+    if (!is_small(range->size)) pages_.count_sharer(range->interval(), -1);
+    arena_for(range->size).release(range, *range->lane);
+  }
+
+  void settle(Lane& lane) noexcept override {
+    for (Arena* arena : {&small_, &large_}) arena->settle(lane);
+  }
+
+  void trim() override {
+    const PageTable::Batch batch(pages_);
+    unmap_free_pages(SIZE_MAX, {});
+    most_in_use_ = in_use_;
+    has_split_pages_ = false;
+    for (Arena* arena : {&small_, &large_}) {
+      for (const Interval addresses : arena->remove_empty_reservations())
+        source_->unreserve(addresses.start, addresses.size());
+    }
+  }
+
+  bool has_own_cache() const override { return true; }
+
+  std::vector<Extent> layout() const override {
+    std::vector<Extent> extents;
+    for (const Arena* arena : {&small_, &large_}) arena->add_layout(extents);
+    return extents;
+  }
+
+  size_t largest_reusable() const override {
+    size_t movable = 0;
+    for (const Arena* arena : {&small_, &large_}) {
+      arena->for_each_free([&](const Range& range) {
+        if (range.lane->is_capture()) return;
+        for (const Interval page : pages_.pages_within(range.interval())) movable += page.size();
+      });
+    }
+    return std::max({movable, small_.largest_free(), large_.largest_free()});
+  }
+
+ private:
+  // Small blocks are kept apart, so that one that lives long pins no page among the large ones.
+  bool is_small(size_t size) const { return size <= granule_ / 2; }
+  Arena& arena_for(size_t size) { return is_small(size) ? small_ : large_; }
+
+  size_t risk_budget() const { return std::min<size_t>(gauges_.limit, capacity_) / kRiskDivisor; }
+
+  size_t ceiling_for(size_t size) const {
+    const size_t most = std::max(most_in_use_, in_use_ + size);
+    return std::min<size_t>(gauges_.limit, most + std::max<size_t>(most * kSlack, kLeastSlack));
+  }
+
+  size_t largest_page_for(size_t size) const {
+    const size_t most = std::max(most_in_use_, in_use_ + size);
+    const size_t allowed = std::min({kLargestPage, most / kPageDivisor, risk_budget() / 2});
+    size_t page = granule_;
+    while (page * 2 <= allowed && !has_split_pages_) page *= 2;
+    return page;
+  }
+
+  Range* best_fit(size_t size, const Lane& lane) {
+    const Arena& arena = arena_for(size);
+    Range* own = arena.best_fit(size, lane);
+    Range* settled = lane.is_settled() ? nullptr : arena.best_fit(size, lanes_.settled());
+    return !own || (settled && settled->size < own->size) ? settled : own;
+  }
+
+  bool is_too_risky(Interval block) const {
+    if (is_small(block.size())) return false;
+    const auto [first, second] = pages_.newly_at_risk(block);
+    return first.size() && pages_.risk() + first.size() + second.size() > risk_budget();
+  }
+
+  Piece* take_from(Range* range, size_t size) {
+    const Interval block{range->address, range->address + size};
+    return is_too_risky(block) ? nullptr : hand_out({block, range});
+  }
+
+  Piece* hand_out(const Placement& placement) {
+    const size_t size = placement.block.size();
+    Range* range = arena_for(size).claim(placement.origin, placement.block);
+    if (!is_small(size)) pages_.count_sharer(placement.block, +1);
+    in_use_ += size;
+    most_in_use_ = std::max(most_in_use_, in_use_);
+    return range;
+  }
+
+  // In order of cost: new pages under the ceiling, another stream's block behind an event, then waiting
+  // for the device and moving pages. The ceiling is an aim; only the limit refuses.
+  Piece* obtain_under(size_t ceiling, size_t size, Lane& lane) {
+    Placement placement = place(size, lane);
+    if (gauges_.held + unmapped_bytes(placement) > ceiling || is_too_risky(placement.block)) {
+      if (Piece* piece = borrow(size, lane)) return piece;
+      if (lanes_.synchronize()) {
+        placement = place(size, lane);
+        if (is_too_risky(placement.block)) split_pages_around(placement, ceiling);
+        const size_t wanted = gauges_.held - pages_.spare_bytes() + unmapped_bytes(placement);
+        if (wanted > ceiling) unmap_free_pages(wanted - ceiling, placement.block);
+      }
+    }
+    const size_t unmapped = unmapped_bytes(placement);
+    if (unmapped && gauges_.held - pages_.spare_bytes() + unmapped > gauges_.limit)
+      throw Failure::over_limit();
+    if (unmapped > pages_.spare_bytes() + 4 * kLargestPage)
+      source_->check_room(unmapped - pages_.spare_bytes());
+    fill_holes(placement, ceiling);
+    return hand_out(placement);
+  }
+
+  Piece* borrow(size_t size, const Lane& lane) {
+    Range* range = nullptr;
+    const auto has_room = [&](const Lane& other) {
+      range = arena_for(size).best_fit(size, other);
+      return range && !is_too_risky({range->address, range->address + size});
+    };
+    return lanes_.wait_for_lender(lane, has_room) ? take_from(range, size) : nullptr;
+  }
+
+  Placement place(size_t size, const Lane& lane) {
+    if (const Range* range = best_fit(size, lane)) return Arena::place_at(range, size);
+    Arena& arena = arena_for(size);
+    if (const std::optional<Placement> placement = arena.place(size, lane)) return *placement;
+    reserve(arena, round_up(size, granule_), is_small(size) ? kSmallReservation : 2 * capacity_);
+    return *arena.place(size, lane);
+  }
+
+  // Address space costs nothing, unless the process has a limit on it.
+  void reserve(Arena& arena, size_t least, size_t wanted) {
+    Address start = 0;
+    size_t size = 0;
+    for (; !start; wanted /= 8) {
+      size = round_up(std::max(least, wanted), granule_);
+      try {
+        start = source_->reserve(size);
+      } catch (const Failure& failure) {
+        if (failure.cause != Failure::Cause::kExhausted || size == least) throw;
+      }
+    }
+    try {
+      arena.add_reservation({start, start + size});
+    } catch (...) {
+      source_->unreserve(start, size);
+      throw;
+    }
+  }
+
+  Interval whole_granules(Interval addresses) const {
+    return {round_down(addresses.start, granule_), round_up(addresses.end, granule_)};
+  }
+
+  size_t unmapped_bytes(const Placement& placement) {
+    size_t bytes = 0;
+    for (const Interval hole : arena_for(placement.block.size()).holes_in(placement))
+      bytes += whole_granules(hole).size();
+    return bytes;
+  }
+
+  void fill_holes(const Placement& placement, size_t ceiling) {
+    Arena& arena = arena_for(placement.block.size());
+    for (const Interval part : arena.holes_in(placement))
+      fill(arena, placement.origin, whole_granules(part), placement.block, ceiling);
+  }
+
+  void fill(Arena& arena, Range* from, Interval hole, Interval block, size_t ceiling) {
+    arena.prepare_claim();
+    pages_.fill(hole, block, largest_page_for(block.size()), ceiling);
+    arena.release(arena.claim(from, hole), lanes_.settled());
+  }
+
+  void unmap(Arena& arena, Range* from, Interval page) {
+    arena.prepare_claim();
+    pages_.unmap(page);
+    arena.make_hole(arena.claim(from, page));
+  }
+
+  // Replaces the large pages of the free ranges at the block's ends with small ones. Where one block has
+  // ended others will, so doing a stretch at once saves a wait for each page.
+  void split_pages_around(const Placement& placement, size_t ceiling) {
+    for (const Interval at_risk : pages_.newly_at_risk(placement.block)) {
+      const Interval free = large_.settled_around(placement.origin, at_risk);
+      if (!at_risk.size() || !free.contains(at_risk)) continue;
+      for (const Interval page :
+           pages_.pages_within({at_risk.start, std::min(free.end, at_risk.start + kSplitAtOnce)})) {
+        if (page.size() == granule_) continue;
+        unmap(large_, placement.origin, page);
+        pages_.destroy_spares();
+        has_split_pages_ = true;
+        fill(large_, placement.origin, page, {}, ceiling);
+      }
+    }
+  }
+
+  // From the smallest ranges first, and from their far ends, as blocks go to the near ones.
+  void unmap_free_pages(size_t wanted, Interval keep) {
+    std::vector<std::pair<Range*, Arena*>> ranges;
+    for (Arena* arena : {&small_, &large_}) {
+      for (Range* range : arena->settled_ranges(granule_)) ranges.emplace_back(range, arena);
+    }
+    std::sort(ranges.begin(), ranges.end(), [](auto a, auto b) { return a.first->size < b.first->size; });
+    for (const auto& [range, arena] : ranges) {
+      const std::vector<Interval> pages = pages_.pages_within(range->interval());
+      for (auto page = pages.rbegin(); page != pages.rend(); ++page) {
+        if (page->overlaps(keep)) continue;
+        unmap(*arena, range, *page);
+        if (page->size() >= wanted) return;
+        wanted -= page->size();
+      }
+    }
+  }
+
+  const std::unique_ptr<PageSource> source_;
+  Lanes& lanes_;
+  Gauges& gauges_;
+  const size_t granule_, capacity_;
+  PageTable pages_;
+  Arena small_, large_;
+  size_t in_use_ = 0;
+  // Both since the last trim. Work that has had large pages split would have new ones split too.
+  size_t most_in_use_ = 0;
+  bool has_split_pages_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Allocator> make_paged(std::unique_ptr<PageSource> source, Lanes& lanes, Gauges& gauges) {
+  return std::make_unique<Paged>(std::move(source), lanes, gauges);
+}
+
+}  // namespace gpunb

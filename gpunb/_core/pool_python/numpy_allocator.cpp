@@ -1,0 +1,148 @@
+// Puts a host pool under NumPy. NumPy calls these functions from any thread, and at times without the GIL.
+//
+// They go beneath the tap on NumPy's default handler, which reaches every thread, and they stay there. Old
+// and new arrays share that handler, so a table tells whose an address is. The pool reports a block to the
+// ledger first, and the tap's own report of the same address then changes nothing.
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <cstring>
+#include <optional>
+#include <unordered_map>
+
+#include "bindings.h"
+#include "ledger/spin_lock.h"
+#include "pool_python/bound_pool.h"
+#include "taps/caller.h"
+#include "taps/numpy_tap.h"
+
+namespace nb = nanobind;
+
+namespace gpunb {
+namespace {
+
+// Never destroyed, since a thread without the GIL cannot hold a reference to it.
+struct Placed {
+  BoundPool& pool;
+  PyObject* owner;
+};
+
+struct Holding {
+  Placed* placed;
+  Lease lease;
+};
+
+PyDataMemAllocator numpys_own;
+std::atomic<Placed*> current{nullptr};
+
+SpinLock table_lock;
+auto& table = *new std::unordered_map<void*, Holding>;
+
+void* remember(Holding holding) noexcept {
+  void* data = (void*)holding.lease.piece->data;
+  try {
+    const std::lock_guard lock(table_lock);
+    table.emplace(data, holding);
+    return data;
+  } catch (const std::bad_alloc&) {
+    holding.placed->pool.free(holding.lease);
+    return nullptr;
+  }
+}
+
+std::optional<Holding> find(void* data, bool forget) noexcept {
+  const std::lock_guard lock(table_lock);
+  const auto found = table.find(data);
+  if (found == table.end()) return std::nullopt;
+  const Holding holding = found->second;
+  if (forget) table.erase(found);
+  return holding;
+}
+
+void* allocate(Placed& placed, size_t size) {
+  size = std::clamp<size_t>(size, 1, BoundPool::kMaxSize);
+  Lease lease = placed.pool.allocate_on_host(size);
+  if (!lease.piece && thread_with_gil()) {
+    const nb::error_scope pending_error;
+    try {
+      lease = placed.pool.allocate({size}, placed.owner, nb::none());
+    } catch (const std::exception&) {
+      // NumPy raises a MemoryError of its own.
+    }
+  }
+  return lease.piece ? remember({&placed, lease}) : nullptr;
+}
+
+// gpunb's own pictures are left out, so that they can be drawn when the pool is full.
+Placed* pool_for_this_thread() { return thread_is_muted ? nullptr : current.load(); }
+
+// Whole pages are handed back instead, so that a large array of zeros takes no RAM until it is written.
+void clear(void* data, size_t size) {
+  static const size_t page = sysconf(_SC_PAGESIZE);
+  const Address start = Address(data), first = round_up(start, page), last = round_down(start + size, page);
+  if (size < 4 * kMiB || madvise((void*)first, last - first, MADV_DONTNEED))
+    return void(std::memset(data, 0, size));
+  std::memset(data, 0, first - start);
+  std::memset((void*)last, 0, start + size - last);
+}
+
+void* pool_malloc(void* context, size_t size) {
+  Placed* placed = pool_for_this_thread();
+  return placed ? allocate(*placed, size) : numpys_own.malloc(context, size);
+}
+
+void* pool_calloc(void* context, size_t count, size_t item_size) {
+  Placed* placed = pool_for_this_thread();
+  size_t size;
+  if (!placed || __builtin_mul_overflow(count, item_size, &size))
+    return numpys_own.calloc(context, count, item_size);
+  void* data = allocate(*placed, size);
+  if (data) clear(data, size);
+  return data;
+}
+
+void pool_free(void* context, void* data, size_t size) {
+  const std::optional<Holding> holding = find(data, true);
+  if (!holding) return numpys_own.free(context, data, size);
+  BoundPool& pool = holding->placed->pool;
+  pool.free(holding->lease);
+  if (holding->placed != current && !pool.used()) pool.trim_on_host();
+}
+
+void* pool_realloc(void* context, void* data, size_t size) {
+  if (!data) return pool_malloc(context, size);
+  const std::optional<Holding> old = find(data, false);
+  if (!old) return numpys_own.realloc(context, data, size);
+  void* moved = pool_malloc(context, size);
+  if (!moved) {
+    // The tap has taken it out of the ledger.
+    old->placed->pool.report_again(old->lease);
+    return nullptr;
+  }
+  std::memcpy(moved, data, std::min(size, old->lease.piece->requested));
+  pool_free(context, data, 0);
+  return moved;
+}
+
+void install() {
+  PyDataMemAllocator& allocator = allocator_under_numpy_tap();
+  numpys_own = allocator;
+  const auto unlock = [] { table_lock.unlock(); };
+  pthread_atfork([] { table_lock.lock(); }, unlock, unlock);
+  // The context stays NumPy's, so any mix of old and new functions is sound while `current` is null.
+  allocator = {numpys_own.ctx, pool_malloc, pool_calloc, pool_realloc, pool_free};
+}
+
+void put_under_numpy(nb::handle owner) {
+  if (owner.is_none()) return void(current = nullptr);
+  if (!numpys_own.malloc) install();
+  current = new Placed{nb::cast<BoundPool&>(owner.attr("_core")), owner.inc_ref().ptr()};
+}
+
+}  // namespace
+
+void bind_numpy_allocator(nb::module_& module) {
+  module.def("put_under_numpy", put_under_numpy, nb::arg().none());
+}
+
+}  // namespace gpunb
