@@ -15,6 +15,13 @@ def _untapped(allocator: Any) -> Any:
     return allocator.allocator if isinstance(allocator, native.AllocatorTap) else allocator
 
 
+def _is_seen(allocator: Any) -> bool:
+    """gpunb's own pool reports to the ledger itself."""
+    return isinstance(allocator, native.AllocatorTap) or isinstance(
+        getattr(allocator, "__self__", None), native.CupyAllocator
+    )
+
+
 class AllocatorTaps:
     def __init__(self, on_tap: Callable[[Any], None]) -> None:
         """``on_tap`` is shown each allocator before its first allocation is seen."""
@@ -38,7 +45,7 @@ class AllocatorTaps:
         """Tap an allocator that was set through a name imported before gpunb. True if there was one."""
         with self._outside_using_allocator(self._tap):
             current = self._get()
-            if isinstance(current, native.AllocatorTap):
+            if _is_seen(current):
                 return False
             self._set(self._tap(current))
             return True
@@ -52,7 +59,7 @@ class AllocatorTaps:
         set_allocator(self._tap(memory._malloc if allocator is None else allocator))
 
     def _tap(self, allocator: Any) -> Any:
-        if allocator is None or isinstance(allocator, native.AllocatorTap):
+        if allocator is None or _is_seen(allocator):
             return allocator
         self._on_tap(allocator)
         return native.AllocatorTap(allocator)

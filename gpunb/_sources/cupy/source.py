@@ -71,6 +71,10 @@ class CupySource(Source):
         if _PART in _faults.switched_off:
             return
         with _faults.contained(_PART):
+            if type(block).__module__ == "gpunb":
+                # From gpunb's own pool, through the user's wrapper. The pool has reported it.
+                native.set_cupy_route(owner, block.device_id, -1, None)
+                return
             built_in = next(kind for kind in type(block).__mro__ if kind.__module__ == memory.__name__)
             native.watch_cupy_frees(built_in)
             self._route(owner, block.device_id, just_allocated=block.size)
