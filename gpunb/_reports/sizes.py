@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+from typing import Any
 
 import humanfriendly
 
@@ -17,7 +18,7 @@ def parse_size(value: object) -> int:
     """Bytes, from a number or from text. ``"4GiB"`` counts in 1024s; ``"4 gb"`` and ``"4G"`` in 1000s."""
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise TypeError(f"a size is a number of bytes or text such as '4GiB', not {value!r}")
-    amount = _read(value) if isinstance(value, str) else value
+    amount: Any = _read(value) if isinstance(value, str) else value
     if amount < 0:
         raise ValueError(f"a size cannot be negative, got {value!r}")
     if amount > MAX_SIZE:

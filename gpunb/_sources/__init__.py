@@ -4,4 +4,5 @@
 SOURCES = {
     "numpy": "gpunb._sources.numpy:NumpySource",
     "cupy": "gpunb._sources.cupy:CupySource",
+    "gpunb._pool": "gpunb._pool.source:PoolSource",
 }

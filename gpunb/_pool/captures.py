@@ -1,0 +1,62 @@
+"""Tells the pool core of CuPy's graph captures, during which it must not wait for the device.
+
+CUDA has no way to ask whether any stream is capturing. The patch is for good, since blocks can outlive
+``use_pool``; it changes nothing else.
+"""
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from gpunb._core import native
+from gpunb._sources.patches import Patches
+
+#: By handle, and by thread for the per-thread stream. Each ends its announcement, once.
+_under_way: dict[tuple[int, int], Callable[[], object]] = {}
+_PER_THREAD_STREAM = 2
+
+
+def watch_cupy() -> None:
+    """Does nothing until CuPy has been imported."""
+    if base := getattr(sys.modules.get("cupy.cuda.stream"), "_BaseStream", None):
+        _patch(base)
+
+
+@functools.cache
+def _patch(base: type) -> None:
+    patches = Patches()
+    patches.wrap([base], "begin_capture", _begin)
+    patches.wrap([base], "end_capture", _end)
+
+
+def _key(stream: Any) -> tuple[int, int]:
+    return stream.ptr, threading.get_ident() if stream.ptr == _PER_THREAD_STREAM else 0
+
+
+def _begin(begin: Callable[..., Any], stream: Any, *args: Any, **kwargs: Any) -> Any:
+    native.announce_capture(+1)
+    # Destroying the stream ends its capture too.
+    retract = weakref.finalize(stream, native.announce_capture, -1)
+    try:
+        result = begin(stream, *args, **kwargs)
+    except BaseException:
+        retract()
+        raise
+    _retract(stream)
+    _under_way[_key(stream)] = retract
+    return result
+
+
+def _end(end: Callable[..., Any], stream: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return end(stream, *args, **kwargs)
+    finally:
+        _retract(stream)
+
+
+def _retract(stream: Any) -> None:
+    if retract := _under_way.pop(_key(stream), None):
+        retract()
