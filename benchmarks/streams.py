@@ -4,6 +4,8 @@ Run ``python benchmarks/streams.py``. With no GPU, only the cost of a task is me
 Contenders run back to back in a rotating order, and each figure is a median over the rounds.
 """
 
+import argparse
+import functools
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +17,9 @@ from gpunb.streams import Stream, StreamExecutor
 
 WORKERS = 4
 TASKS = 300
-PIPELINE_BYTES = 1 << 30
+PINNED_BYTES = 1 << 30
+#: Each run streams the pinned data this many times over, without a pause.
+PASSES = 4
 
 KERNEL = """
 float value = x;
@@ -36,7 +40,7 @@ def race(contenders, rounds):
     return {name: numpy.array(times[1:]) for name, times in seconds.items()}
 
 
-def task_cost(xp, finish):
+def task_cost(xp, finish, rounds):
     array = xp.ones(1024, "float32")
 
     def nothing(_):
@@ -61,10 +65,10 @@ def task_cost(xp, finish):
             with ThreadPoolExecutor(WORKERS) as plain, StreamExecutor(WORKERS) as ours:
                 seconds = race(
                     {
-                        name: lambda executor=executor, pattern=pattern, task=task: pattern(executor, task)
+                        name: functools.partial(pattern, executor, task)
                         for name, executor in (("plain", plain), ("control", plain), ("ours", ours))
                     },
-                    rounds=21,
+                    3 * rounds,
                 )
             base, control, mine = (seconds[name] * 1e6 / TASKS for name in ("plain", "control", "ours"))
             rows.append([what, how, *map(statistics.median, (base, mine, mine - base, control - base))])
@@ -77,8 +81,8 @@ class Pipeline:
 
     def __init__(self, cupy, sources, targets, chunk_bytes):
         self.cupy = cupy
-        self.sources = sources.reshape(-1, chunk_bytes // 4)
-        self.targets = targets.reshape(self.sources.shape)
+        self.sources = list(sources.reshape(-1, chunk_bytes // 4)) * PASSES
+        self.targets = list(targets.reshape(-1, chunk_bytes // 4)) * PASSES
         self.streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(WORKERS)]
         self.buffers = [cupy.zeros(chunk_bytes // 4, "float32") for _ in range(WORKERS)]
         self.events = [[cupy.cuda.Event(disable_timing=True) for _ in range(3)] for _ in range(WORKERS)]
@@ -101,15 +105,14 @@ class Pipeline:
     def compute(self, buffer):
         self.kernel(numpy.int32(self.steps), numpy.float32(1), buffer)
 
-    def process(self, source, target, buffer=None):
-        buffer = self.cupy.empty(source.shape, source.dtype) if buffer is None else buffer
+    def process(self, source, target, buffer):
         buffer.set(source)
         self.compute(buffer)
         buffer.get(out=target, blocking=False)
 
     def default_stream(self):
         for source, target in zip(self.sources, self.targets, strict=True):
-            self.process(source, target)
+            self.process(source, target, self.buffers[0])
         self.cupy.cuda.Stream.null.synchronize()
 
     def stream_for_each_stage(self):
@@ -135,48 +138,61 @@ class Pipeline:
             stream.synchronize()
 
     def through(self, executor):
-        for _ in executor.map(self.process, self.sources, self.targets):
+        cupy, kernel, steps, scale = self.cupy, self.kernel, numpy.int32(self.steps), numpy.float32(1)
+
+        def process(source, target):
+            chunk = cupy.empty(source.shape, source.dtype)
+            chunk.set(source)
+            kernel(steps, scale, chunk)
+            chunk.get(out=target, blocking=False)
+
+        for _ in executor.map(process, self.sources, self.targets):
             pass
-        self.cupy.cuda.Stream.null.synchronize()
+        cupy.cuda.Device().synchronize()
 
 
-def pipeline_throughput(cupy, cupyx):
-    sources, targets = (cupyx.empty_pinned(PIPELINE_BYTES // 4, "float32") for _ in range(2))
+def pipeline_throughput(cupy, cupyx, rounds):
+    sources, targets = (cupyx.empty_pinned(PINNED_BYTES // 4, "float32") for _ in range(2))
     sources.reshape(1024, -1)[:] = numpy.arange(1024)[:, None]
     rows = []
     for mebibytes in (64, 16, 4):
         pipeline = Pipeline(cupy, sources, targets, mebibytes << 20)
-        with StreamExecutor(WORKERS) as executor:
+        plain = ThreadPoolExecutor(WORKERS, initializer=lambda: cupy.cuda.Stream(non_blocking=True).use())
+        with plain, StreamExecutor(WORKERS) as ours:
             contenders = {
-                "default": pipeline.default_stream,
-                "stages": pipeline.stream_for_each_stage,
-                "turns": pipeline.streams_in_turn,
-                "ours": lambda pipeline=pipeline, executor=executor: pipeline.through(executor),
+                "default stream": pipeline.default_stream,
+                "by hand: stages": pipeline.stream_for_each_stage,
+                "by hand: in turn": pipeline.streams_in_turn,
+                "plain threads": functools.partial(pipeline.through, plain),
+                "StreamExecutor": functools.partial(pipeline.through, ours),
             }
             for name, run in contenders.items():
                 targets[::4099] = -1
                 run()
                 assert (targets[::4099] == sources[::4099] + pipeline.steps).all(), name
-            seconds = race(contenders, rounds=12)
-        by_hand = min(seconds["stages"], seconds["turns"], key=statistics.median)
-        rates = [PIPELINE_BYTES / 2**30 / statistics.median(times) for times in seconds.values()]
-        rows.append([f"{mebibytes} MiB", *rates, f"{statistics.median(by_hand / seconds['ours']):.1%}"])
-    headers = ["chunk", "default stream", "by hand: stages", "by hand: in turn", "StreamExecutor"]
+            seconds = race(contenders, rounds)
+        by_hand = min(seconds["by hand: stages"], seconds["by hand: in turn"], key=statistics.median)
+        rates = [PASSES * PINNED_BYTES / 2**30 / statistics.median(times) for times in seconds.values()]
+        share = statistics.median(by_hand / seconds["StreamExecutor"])
+        rows.append([f"{mebibytes} MiB", *rates, f"{share:.1%}"])
     print("\nGiB/s through copy, compute, copy")
-    print(tabulate(rows, [*headers, "of the best by hand (target 95%)"], floatfmt=".1f"))
+    print(tabulate(rows, ["chunk", *contenders, "of the best by hand (target 95%)"], floatfmt=".1f"))
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
     if Stream().device == "host":
         print("Host streams. The pipeline needs a GPU.")
-        task_cost(numpy, lambda: None)
+        task_cost(numpy, lambda: None, rounds)
         return
     import cupy
     import cupyx
 
     print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), "with CuPy", cupy.__version__)
-    task_cost(cupy, cupy.cuda.Stream.null.synchronize)
-    pipeline_throughput(cupy, cupyx)
+    task_cost(cupy, cupy.cuda.Stream.null.synchronize, rounds)
+    pipeline_throughput(cupy, cupyx, rounds)
 
 
 if __name__ == "__main__":

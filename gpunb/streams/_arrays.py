@@ -1,11 +1,10 @@
 """Finds the arrays inside arguments and results."""
 
-import contextlib
 import enum
 import functools
 import gc
-import itertools
 import logging
+import math
 import threading
 import types
 from collections import deque
@@ -19,10 +18,12 @@ from gpunb.streams._stream import Event, Stream
 
 #: Containers are searched to any depth. Other objects can lead to the whole heap, so only this many deep.
 OBJECT_DEPTH = 4
-#: A container longer than this that starts with a number, a string or the like is taken for plain data.
-LONG = 256
-#: Skimming looks at this many things at each depth. The rest stay alive through what holds them.
-SKIM_LIMIT = 10_000
+#: One long list may be given to each of many tasks, so a call's search is bounded. What the arguments and the
+#: function hold is looked into until this many items are reached, and after that only copied.
+ARGUMENT_ITEMS = 512
+FUNCTION_ITEMS = 64
+#: A container longer than this is not even copied. It keeps its items alive unless somebody removes them.
+LONGEST_COPIED = 10_000
 
 _INTERFACES = ("__cuda_array_interface__", "__array_interface__", "__dlpack__")
 #: CuPy's kernels and streams hold no arrays, only long tables that would be walked for each task.
@@ -68,45 +69,40 @@ def is_array(thing: object) -> bool:
     return kind is _IS_ARRAY or (kind is _IS_OBJECT and any(hasattr(thing, name) for name in _INTERFACES))
 
 
-def find(roots: Iterable[object], *, skim: bool = True) -> list[Any]:
-    """The arrays in containers, attributes, closures and the globals that a function names.
+def find(thing: object) -> list[Any]:
+    """All the arrays in ``thing``: in containers, attributes and closures, and named by functions."""
+    return _walk([thing], math.inf)
 
-    ``skim`` passes over long containers of plain data, so that handing one list of a million numbers to
-    each of a million tasks is not quadratic.
-    """
-    arrays = []
+
+def in_call(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """What to hold so that a call's arrays outlive any change to the containers and variables they are in."""
+    return _walk([*args, *kwargs.values()], ARGUMENT_ITEMS) + _walk([fn], FUNCTION_ITEMS)
+
+
+def _walk(level: list[Any], budget: float) -> list[Any]:
+    """The arrays reached, and a list of the contents of each thing that the budget does not stretch to."""
+    found = []
     seen = {}
-    level = list(roots)
     for _ in range(OBJECT_DEPTH + 1):
         deeper: list[object] = []
-        # The list grows as it is walked.
-        for thing in itertools.islice(level, SKIM_LIMIT if skim else None):
+        for thing in level:  # which grows as it is walked
             kind = _kind(type(thing))
             if kind is _IS_BARREN or id(thing) in seen:
                 continue
             seen[id(thing)] = thing
             if kind is _IS_ARRAY:
-                arrays.append(thing)
-            elif kind is _IS_CONTAINER:
-                if not (skim and _is_plain_data(thing)):
-                    level += gc.get_referents(thing)
-            elif kind is _IS_FUNCTION:
-                level += _used_by(thing)
-            else:
-                deeper += gc.get_referents(thing)
+                found.append(thing)
+            elif type(thing) not in _CONTAINERS or len(thing) <= max(budget, LONGEST_COPIED):
+                contents = _used_by(thing) if kind is _IS_FUNCTION else gc.get_referents(thing)
+                if len(contents) > budget:
+                    found.append(contents)
+                elif contents:
+                    budget -= len(contents)
+                    (deeper if kind is _IS_OBJECT else level).extend(contents)
         if not deeper:
             break
         level = deeper
-    return arrays
-
-
-def _is_plain_data(container: Any) -> bool:
-    if type(container) not in _CONTAINERS or len(container) <= LONG:
-        return False
-    with contextlib.suppress(RuntimeError, StopIteration):  # another thread is changing it
-        first = next(iter(container.values() if type(container) is dict else container))
-        return first is not None and _kind(type(first)) is _IS_BARREN
-    return False
+    return found
 
 
 def _used_by(function: Any) -> list[object]:
@@ -122,12 +118,8 @@ def _used_by(function: Any) -> list[object]:
     return used
 
 
-def total_bytes(arrays: list[Any]) -> int:
-    total = 0
-    for array in arrays:
-        if type(nbytes := getattr(array, "nbytes", 0)) is int:
-            total += nbytes
-    return total
+def bytes_by_id(things: Iterable[object]) -> dict[int, int]:
+    return {id(thing): size for thing in things if type(size := getattr(thing, "nbytes", None)) is int}
 
 
 def device_of(array: Any) -> str | None:

@@ -109,8 +109,12 @@ class Device(ABC):
         """For an event of this kind, a mark to wait for and its timed twin, if it has one."""
 
     @abstractmethod
-    def memory_of(self, array: object) -> tuple[object, object] | None:
-        """For an array from a stream-ordered pool: the array that its views keep alive, and its block."""
+    def base_of(self, array: object) -> object | None:
+        """For an array whose block can be reused too early, the array that all its views keep alive."""
+
+    @abstractmethod
+    def block_of(self, array: object) -> object:
+        """What keeps an array's memory from its pool, without keeping the array alive."""
 
     @abstractmethod
     def clock(self) -> Callable[[Mark], float]:

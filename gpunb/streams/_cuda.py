@@ -6,6 +6,7 @@ import functools
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -21,7 +22,7 @@ _NOT_READY = 600
 _CAPTURE_MODE_RELAXED = 2
 #: Handles up to this one name a default stream, of whichever device is current.
 _PER_THREAD_DEFAULT = 2
-#: Making and destroying an event each give up the GIL, which costs more than the rest of a task.
+#: Making and destroying an event each give up the GIL, which is costly when threads are competing for it.
 _SPARE_EVENTS = 1024
 #: CuPy sizes a generator by the GPU's multiprocessors, which would tie the numbers to the model of GPU.
 _GENERATOR_STATES = 1 << 16
@@ -43,7 +44,7 @@ class _CudaMark(Mark):
 class _RecycledMark(_CudaMark):
     """A stream waits for the record that was the latest when it asked, so an event can be reused at once."""
 
-    def __init__(self, spares: list[Any]) -> None:
+    def __init__(self, spares: deque[Any]) -> None:
         self._spares = spares
         try:
             event = spares.pop()
@@ -53,7 +54,7 @@ class _RecycledMark(_CudaMark):
         self.ptr = event.ptr
 
     def __del__(self) -> None:
-        if hasattr(self, "ptr") and len(self._spares) < _SPARE_EVENTS:
+        if hasattr(self, "ptr"):
             self._spares.append(self._owner)
 
 
@@ -72,9 +73,8 @@ class CudaLane(Lane):
         return "default stream" if self.ptr <= _PER_THREAD_DEFAULT else f"stream {self.ptr:#x}"
 
     def mark(self, timed: bool = False) -> Mark:
-        return self.device.call(self._mark, timed)  # type: ignore[no-any-return]
-
-    def _mark(self, timed: bool) -> Mark:
+        if runtime.getDevice() != self.device.ordinal:
+            return self.device.call(self.mark, timed)  # type: ignore[no-any-return]
         if timed:
             event = cupy.cuda.Event()
             mark = _CudaMark(event.ptr, event)
@@ -106,9 +106,14 @@ class CudaLane(Lane):
         except RuntimeError:  # CuPy's word for a capture that has failed but not ended
             return True
 
+    def refuse_capture(self, action: str) -> None:
+        # The legacy default stream cannot be captured, and asking gives up the GIL.
+        if self.ptr >= _PER_THREAD_DEFAULT:
+            super().refuse_capture(action)
+
     def for_any_thread(self) -> Lane:
         # The legacy default stream waits for every thread's default stream.
-        return CudaLane(self.device, cupy.cuda.Stream.null) if self.ptr == _PER_THREAD_DEFAULT else self
+        return self.device.default_lane if self.ptr == _PER_THREAD_DEFAULT else self
 
     def trim(self) -> None:
         with contextlib.suppress(runtime.CUDARuntimeError):
@@ -165,8 +170,8 @@ class CudaStream(cupy.cuda.Stream, Stream):  # type: ignore[misc]
     def launch(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         lane = self._lane()
         lane.refuse_capture("launch()")
-        call = (fn, args, kwargs)
-        with _keeper.holding(lane, call, _arrays.find(call)), lane.activated(), _tracing.span(lane, fn):
+        arrays = _arrays.in_call(fn, args, kwargs)
+        with _keeper.holding(lane, (fn, args, kwargs), arrays), lane.activated(), _tracing.span(lane, fn):
             fn(*args, **kwargs)
 
     def record(self, event: Any = None) -> Any:
@@ -250,7 +255,8 @@ class CudaDevice(Device):
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.name = f"cuda:{ordinal}"
-        self.spare_events: list[Any] = []
+        self.default_lane = CudaLane(self, cupy.cuda.Stream.null)
+        self.spare_events: deque[Any] = deque(maxlen=_SPARE_EVENTS)
         #: Every CuPy pool that a block on this device was seen to come from.
         self.pools: set[weakref.ref[Any]] = set()
 
@@ -279,27 +285,28 @@ class CudaDevice(Device):
         lane = CudaStream(self.ordinal, name=name)._lane()
         # Allocators can be wrapped, so only a block can tell which pool will cache for this stream.
         with lane.activated(), contextlib.suppress(MemoryError):
-            self._note_pool(cupy.cuda.alloc(1))
+            _note_pool(cupy.cuda.alloc(1).mem)
         return lane
 
     def active_lane(self) -> Lane:
-        return CudaLane(self, cupy.cuda.get_current_stream(self.ordinal))
+        stream = cupy.cuda.get_current_stream(self.ordinal)
+        return self.default_lane if stream is self.default_lane.stream else CudaLane(self, stream)
 
     def mark_of(self, event: Any) -> tuple[Mark, Mark | None] | None:
         if isinstance(event, cupy.cuda.Event):
             return _CudaMark(event.ptr, event), getattr(event, "_timed", None)
         return None
 
-    def memory_of(self, array: Any) -> tuple[object, object] | None:
+    def base_of(self, array: Any) -> object | None:
         if not isinstance(array, cupy.ndarray):
             return None
-        block = array.data
-        device(block.device_id)._note_pool(block)
-        return (array.base if isinstance(array.base, cupy.ndarray) else array), block
+        base = array.base
+        return base if isinstance(base, cupy.ndarray) else array  # type: ignore[no-any-return]
 
-    def _note_pool(self, block: Any) -> None:
-        if isinstance(block.mem, cupy.cuda.memory.PooledMemory) and block.mem.pool() is not None:
-            self.pools.add(block.mem.pool)
+    def block_of(self, array: Any) -> object:
+        block = array.data
+        _note_pool(block.mem)
+        return block
 
     def clock(self) -> Callable[[Any], float]:
         lane = CudaStream(self.ordinal, name="clock")._lane()
@@ -336,6 +343,11 @@ def device(ordinal: int) -> CudaDevice:
 
 def current_device() -> CudaDevice:
     return _DEVICES[runtime.getDevice()]  # type: ignore[no-any-return]
+
+
+def _note_pool(memory: Any) -> None:
+    if isinstance(memory, cupy.cuda.memory.PooledMemory) and memory.pool() is not None:
+        _DEVICES[memory.device_id].pools.add(memory.pool)
 
 
 def _resolve(spec: _devices.DeviceLike) -> CudaDevice:

@@ -39,7 +39,7 @@ def handoff(*arrays: Any, to: Any, after: Any = None) -> Iterator[Event]:
 
 
 def _checked(thing: object, position: int, lane: Lane) -> list[Any]:
-    found = [thing] if _arrays.is_array(thing) else _arrays.find([thing], skim=False)
+    found = [thing] if _arrays.is_array(thing) else _arrays.find(thing)
     is_empty = isinstance(thing, list | tuple | dict) and not thing
     if not found and not is_empty:
         raise TypeError(

@@ -281,8 +281,11 @@ class _Host(Device):
     def mark_of(self, event: object) -> tuple[Mark, Mark | None] | None:
         return (event._mark, event._mark) if isinstance(event, HostEvent) else None
 
-    def memory_of(self, array: object) -> None:
+    def base_of(self, array: object) -> None:
         """Queued work refers to its arrays, so none is freed too early."""
+
+    def block_of(self, array: object) -> None:
+        """No array has a base to ask about."""
 
     def clock(self) -> Callable[[Any], float]:
         return lambda mark: mark.time

@@ -12,7 +12,7 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from gpunb.streams import _arrays
@@ -26,8 +26,9 @@ BACKLOG_FLOOR = 2
 _FIRST_PAUSE = 0.001
 _LONGEST_PAUSE = 0.02
 
-#: Work on a device that a destructor may not do itself. It returns False to be tried again later.
-Chore = tuple[Device, Callable[[], bool]]
+#: The background thread is too slow for large arrays. After this many bytes, a thread at work sweeps too.
+_SWEEP_BYTES = 32 << 20
+_LARGE_BYTES = 1 << 20
 
 
 class _Backlog:
@@ -38,8 +39,21 @@ class _Backlog:
         #: A mark, `bytes_added` as it stood with this hold, and what is held.
         self.holds: deque[tuple[Mark, int, object]] = deque()
         self.bytes_added = self.bytes_released = 0
+        self._latest_sizes: dict[int, int] = {}
         # Held while objects die, so that whoever gets it next knows that their memory is back.
         self._releasing = threading.RLock()
+
+    def add(self, mark: Mark, objects: object, sizes: dict[int, int]) -> int:
+        # An array that one piece of work after another uses, such as a model, is counted once.
+        counted = self._latest_sizes if self.holds else ()
+        added = 0
+        for key, size in sizes.items():
+            if key not in counted:
+                added += size
+        self._latest_sizes = sizes
+        self.bytes_added += added
+        self.holds.append((mark, self.bytes_added, objects))
+        return added
 
     def release(self) -> None:
         with self._releasing:
@@ -55,10 +69,13 @@ class _Backlog:
 class _Keeper:
     def __init__(self) -> None:
         self.backlogs: dict[Hashable, _Backlog] = {}
-        self.chores: deque[Chore] = deque()
+        #: Left by destructors, which must neither block nor switch devices.
+        self.unmarked: dict[Hashable, tuple[Lane, list[object]]] = {}
+        self.untrimmed: deque[Lane] = deque()
+        self.bytes_since_sweep = 0
         # The locks are reentrant because users' destructors can run under them.
         self.lock = threading.RLock()
-        self.doing_chores = threading.RLock()
+        self.trimming = threading.RLock()
         # Of all the ways to wake a thread, only this one is safe in a destructor.
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.asleep = False
@@ -82,22 +99,27 @@ class _Keeper:
         pause = _FIRST_PAUSE
         while not self.stopping:
             self.asleep = True
-            if self.backlogs or self.chores:
-                self.asleep = False
-                with contextlib.suppress(queue.Empty):
-                    self.bell.get(timeout=pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
-            else:
+            if not (self.backlogs or self.unmarked or self.untrimmed):
                 self.bell.get()
                 pause = _FIRST_PAUSE
                 continue
+            self.asleep = False
+            with contextlib.suppress(queue.Empty):
+                self.bell.get(timeout=pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
             try:
-                self.release(bind)
-                self.do_chores(bind)
+                self.sweep(bind)
+                self.trim(bind)
             except Exception:
                 logging.getLogger("gpunb.streams").exception("Could not release finished work")
 
-    def release(self, bind: Callable[[Device], None] | None = None) -> None:
+    def sweep(self, bind: Callable[[Device], None] | None = None) -> None:
+        self.bytes_since_sweep = 0
+        for lane in [batch[0] for batch in self.unmarked.copy().values()]:
+            if bind:
+                bind(lane.device)
+            if not lane.capturing():
+                self._mark(lane)
         for key, backlog in self.backlogs.copy().items():
             if bind:
                 bind(backlog.device)
@@ -106,24 +128,27 @@ class _Keeper:
                 if not backlog.holds and self.backlogs.get(key) is backlog:
                     del self.backlogs[key]
 
-    def do_chores(self, bind: Callable[[Device], None] | None = None) -> None:
-        with self.doing_chores:
-            postponed = []
-            while self.chores:
-                device, chore = self.chores.popleft()
+    def _mark(self, lane: Lane) -> None:
+        with self.lock, contextlib.suppress(RuntimeError):  # a failed device runs no more work
+            # Whoever still adds to this batch found it before now, so the mark is behind their work too.
+            batch = self.unmarked.pop(lane.key, None)
+            if batch and not lane.idle():
+                hold(lane, lane.mark(), batch)
+
+    def trim(self, bind: Callable[[Device], None] | None = None) -> None:
+        with self.trimming:
+            while self.untrimmed:
+                lane = self.untrimmed.popleft()
                 if bind:
-                    bind(device)
-                if not chore():
-                    postponed.append((device, chore))
-                del chore
-            self.chores += postponed
+                    bind(lane.device)
+                lane.trim()
 
 
 _keeper = _Keeper()
 
 
 def start() -> None:
-    """Start the background thread, which must be running before ``defer`` is called."""
+    """Start the background thread. Destructors rely on it, and cannot start it themselves."""
     if _keeper.thread is None:
         with _keeper.lock:
             if _keeper.thread is None:
@@ -131,14 +156,14 @@ def start() -> None:
                 _keeper.thread.start()
 
 
-def hold(lane: Lane, mark: Mark, objects: object, nbytes: int = 0) -> None:
-    """Keep ``objects`` alive until ``mark``, which is at the end of ``lane``, has passed."""
+def hold(lane: Lane, mark: Mark, objects: object, arrays: Sequence[object] = ()) -> None:
+    """Keep ``objects`` and ``arrays`` alive until ``mark``, which is at the end of ``lane``, has passed."""
+    sizes = _arrays.bytes_by_id(arrays)
     with _keeper.lock:
         backlog = _keeper.backlogs.get(lane.key)
         if backlog is None:
             backlog = _keeper.backlogs[lane.key] = _Backlog(lane.device)
-        backlog.bytes_added += nbytes
-        backlog.holds.append((mark, backlog.bytes_added, objects))
+        _keeper.bytes_since_sweep += backlog.add(mark, (objects, arrays), sizes)
     start()
     _keeper.wake()
 
@@ -152,46 +177,60 @@ def holding(lane: Lane, objects: object, arrays: list[Any]) -> Iterator[None]:
     except BaseException:
         # The block may have failed because the device did. Its own error says more than a second one.
         with contextlib.suppress(RuntimeError):
-            hold(lane, lane.mark(), (objects, arrays), _arrays.total_bytes(arrays))
+            hold(lane, lane.mark(), objects, arrays)
         raise
-    hold(lane, lane.mark(), (objects, arrays), _arrays.total_bytes(arrays))
+    hold(lane, lane.mark(), objects, arrays)
 
 
-def make_room(lane: Lane) -> int:
-    """Let go of what ``lane`` has finished with, wait while it holds too much, and count what is left."""
-    backlog = _keeper.backlogs.get(lane.key)
-    if backlog is None:
-        return 0
-    backlog.release()
-    while len(backlog.holds) > BACKLOG_FLOOR and (oldest := backlog.oldest_if_too_long()):
-        oldest.block()
+def make_room(lane: Lane) -> None:
+    """Let go of what ``lane`` has finished with, and wait while it holds too much."""
+    if backlog := _keeper.backlogs.get(lane.key):
         backlog.release()
-    return len(backlog.holds)
+        while len(backlog.holds) > BACKLOG_FLOOR and (oldest := backlog.oldest_if_too_long()):
+            oldest.block()
+            backlog.release()
+    if _keeper.bytes_since_sweep > _SWEEP_BYTES:
+        _keeper.sweep()
 
 
-def backlog_length(lane: Lane) -> int:
-    """How many pieces of work were unfinished on ``lane`` when it was last looked at."""
-    backlog = _keeper.backlogs.get(lane.key)
-    return len(backlog.holds) if backlog else 0
+def hold_for_queued_work(lane: Lane, objects: object, nbytes: int) -> None:
+    """Keep ``objects`` alive for the work now queued on ``lane``. Safe in destructors."""
+    batch = _keeper.unmarked.get(lane.key)
+    if batch is None:
+        # Asking gives up the GIL. While tasks are in flight, that is worth it only for a large block.
+        if (nbytes >= _LARGE_BYTES or not _keeper.backlogs) and _is_known_idle(lane):
+            return
+        batch = _keeper.unmarked.setdefault(lane.key, (lane, []))
+    batch[1].append(objects)
+    _keeper.bytes_since_sweep += nbytes
+    _keeper.wake()
 
 
-def defer(device: Device, chore: Callable[[], bool]) -> None:
-    """Have the background thread do ``chore``. Safe in destructors."""
-    _keeper.chores.append((device, chore))
+def _is_known_idle(lane: Lane) -> bool:
+    try:
+        return lane.device.peer() is lane.device and not lane.capturing() and lane.idle()
+    except RuntimeError:  # CUDA is gone, as in a forked child
+        return True
+
+
+def trim_soon(lane: Lane) -> None:
+    """Have the background thread trim ``lane``. Safe in destructors."""
+    _keeper.untrimmed.append(lane)
     _keeper.wake()
 
 
 def collect() -> None:
     """Let go, now, of everything whose work has finished."""
-    if _keeper.backlogs:
-        _keeper.release()
+    if _keeper.backlogs or _keeper.unmarked:
+        _keeper.sweep()
+    if _keeper.unmarked:  # results whose last reference has just gone
+        _keeper.sweep()
 
 
 def settle() -> None:
-    """As ``collect``, and do the chores too. Those can wait for the whole device."""
-    for _ in range(2):  # releasing makes chores, and chores make holds
-        _keeper.release()
-        _keeper.do_chores()
+    """As ``collect``, and do the trimming too, which can wait for the whole device."""
+    collect()
+    _keeper.trim()
 
 
 @atexit.register

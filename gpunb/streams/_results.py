@@ -4,8 +4,6 @@ A result's block belongs to the worker's stream, and the caller of ``result()`` 
 array dies, its block is therefore kept until the readers' streams have got past what they had queued.
 """
 
-import contextlib
-import functools
 import sys
 import threading
 import weakref
@@ -48,9 +46,10 @@ class Readers:
 class _Watch:
     """Outlives an array, with its block."""
 
-    def __init__(self, array: object, block: object, producer: Lane | None) -> None:
+    def __init__(self, array: Any, block: object, producer: Lane | None) -> None:
         self.readers = Readers()
         self._block = block
+        self._nbytes = array.nbytes
         self._producer = producer
         self._array_id = id(array)
         self._reference = weakref.ref(array, self._array_died)
@@ -62,8 +61,7 @@ class _Watch:
             return
         del _watches[self._array_id], self._reference
         for lane in self.readers.lanes():
-            if not _is_known_idle(lane):
-                _keeper.defer(lane.device, functools.partial(_hold, lane, self))
+            _keeper.hold_for_queued_work(lane, self, self._nbytes)
 
     def __del__(self) -> None:
         self._block = None
@@ -71,28 +69,7 @@ class _Watch:
             producer.results.discard(id(self))
             # No thread will allocate on that stream again, so the blocks would stay cached for good.
             if producer.retired and not producer.results:
-                _keeper.defer(producer.device, functools.partial(_trim, producer))
-
-
-def _is_known_idle(lane: Lane) -> bool:
-    """Asked by whichever thread drops the array, so it must not switch devices."""
-    try:
-        return lane.device.peer() is lane.device and not lane.capturing() and lane.idle()
-    except RuntimeError:  # CUDA is gone, as in a forked child
-        return True
-
-
-def _hold(lane: Lane, watch: _Watch) -> bool:
-    if lane.capturing():
-        return False
-    with contextlib.suppress(RuntimeError):  # a failed device runs no more work
-        _keeper.hold(lane, lane.mark(), watch)
-    return True
-
-
-def _trim(lane: Lane) -> bool:
-    lane.trim()
-    return True
+                _keeper.trim_soon(producer)
 
 
 _watches: dict[int, _Watch] = {}
@@ -101,21 +78,18 @@ _adding = threading.RLock()
 
 def watch(results: list[Any], arguments: list[Any], lane: Lane) -> list[Readers]:
     """Watch the arrays that a task on ``lane`` returned. Whoever fetches them joins their readers."""
+    _keeper.start()
     readers = []
-    borrowed = None
-    for result in results:
-        memory = lane.device.memory_of(result)
-        if memory is None:
-            continue
-        array, block = memory
-        known = _watches.get(id(array))
-        if known is None:
-            if borrowed is None:
-                borrowed = {id(found[0]) for found in map(lane.device.memory_of, arguments) if found}
-            with _adding:  # two tasks can return one array
-                known = _watches.get(id(array)) or _Watch(
-                    array, block, None if id(array) in borrowed else lane
-                )
-                _watches[id(array)] = known
-        readers.append(known.readers)
+    base_of = lane.device.base_of
+    # These were allocated elsewhere, so they do not delay the trimming of this stream.
+    borrowed = set(map(id, map(base_of, arguments)))
+    with _adding:  # two tasks can return one array
+        for array in map(base_of, results):
+            if array is not None:
+                key = id(array)
+                if key not in _watches:
+                    _watches[key] = _Watch(
+                        array, lane.device.block_of(array), None if key in borrowed else lane
+                    )
+                readers.append(_watches[key].readers)
     return readers

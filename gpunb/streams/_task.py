@@ -9,13 +9,14 @@ from gpunb.streams import _arrays, _keeper, _random, _results, _threads, _tracin
 from gpunb.streams._backend import Device, Lane, Mark
 
 _T = TypeVar("_T")
+_Listener = Callable[[Lane, Mark | None], None]
 
 
 class StreamFuture(Future[_T]):
     """Done once the task has queued its work. Fetching the outcome orders the caller after that work."""
 
-    #: The device that the task ran on, the key of its stream, and the mark behind its work.
-    _end: tuple[Device, object, Mark] | None = None
+    #: The device that the task ran on, the key of its stream, and the mark behind any unfinished work.
+    _end: tuple[Device, object, Mark | None] | None = None
     _readers: Sequence[_results.Readers] = ()
 
     def result(self, timeout: float | None = None) -> _T:
@@ -38,10 +39,15 @@ class StreamFuture(Future[_T]):
         if self._end is None:
             return
         device, key, mark = self._end
+        if mark is None and not self._readers:
+            return
         thread = _threads.own()
         lanes = thread.in_use_with(device)
         for readers in self._readers:
             readers.add(thread, lanes)
+        if mark is None:
+            return
+        thread.last_fetched = mark
         for lane in lanes:
             # A stream's handle can be reused once it is gone, but by then the mark has passed.
             if lane.key != key:
@@ -63,7 +69,10 @@ class Task:
         self._call = call
         self._scope = scope
         self._ready: list[Mark] = []
-        lanes = _threads.own().in_use_with(device)
+        thread = _threads.own()
+        #: The end of an earlier task that this one comes after.
+        self.follows = thread.last_fetched
+        lanes = thread.in_use_with(device)
         for lane in lanes:
             lane.refuse_capture("submit()")
         try:
@@ -72,7 +81,7 @@ class Task:
             # With the standard executors too, it is the future that reports a failed device.
             self.failure = error
 
-    def run(self, queued: Callable[[Lane, Mark], None]) -> None:
+    def run(self, queued: _Listener) -> None:
         """Run in a worker. ``queued`` hears of the mark behind the task's work before the future does."""
         future = self.future
         if not future.set_running_or_notify_cancel():
@@ -87,14 +96,14 @@ class Task:
         else:
             future.set_result(result)
 
-    def _execute(self, queued: Callable[[Lane, Mark], None]) -> Any:
+    def _execute(self, queued: _Listener) -> Any:
         if self.failure:
             raise self.failure
         self.device.bind()
         lane = _threads.own().on(self.device)
         fn, args, kwargs = self._call
         # Found first, because the task or its caller may empty a list that it was given.
-        arguments = _arrays.find((fn, *args, *kwargs.values()))
+        arguments = _arrays.in_call(fn, args, kwargs)
         for mark in self._ready:
             _tracing.wait(lane, mark)
         _random.local.task = self._scope
@@ -115,14 +124,13 @@ class Task:
         self._close(lane, arguments, result, queued)
         return result
 
-    def _close(
-        self, lane: Lane, arguments: list[Any], result: object, queued: Callable[[Lane, Mark], None]
-    ) -> None:
-        end = lane.mark(timed=_tracing.active is not None)
-        results = _arrays.find((result,), skim=False)
+    def _close(self, lane: Lane, arguments: list[Any], result: object, queued: _Listener) -> None:
+        timed = _tracing.active is not None
+        end = lane.mark(timed) if timed or not lane.idle() else None
+        results = _arrays.find(result)
         if results:
             self.future._readers = _results.watch(results, arguments, lane)
         self.future._end = (lane.device, lane.key, end)
-        arrays = arguments + results
-        _keeper.hold(lane, end, (self._call, result, arrays), _arrays.total_bytes(arrays))
+        if end:
+            _keeper.hold(lane, end, (self._call, result), arguments + results)
         queued(lane, end)

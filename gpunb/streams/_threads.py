@@ -17,6 +17,8 @@ class OwnLanes:
     def __init__(self) -> None:
         self.lanes: dict[Device, Lane] = {}
         self.ended = False
+        #: The end of the latest task whose outcome the thread fetched.
+        self.last_fetched: Mark | None = None
 
     def on(self, device: Device) -> Lane:
         lane = self.lanes.get(device)
@@ -45,6 +47,7 @@ class OwnLanes:
             _keeper.collect()
             lane.trim()
         self.lanes.clear()
+        self.last_fetched = None
         self.ended = True
 
 

@@ -2,10 +2,12 @@
 
 ``ThreadPoolExecutor`` gives a task to any thread that is free. A thread is free again as soon as it has
 queued its kernels, so one thread would take nearly all the tasks, and its one stream would run them in turn.
-Here a worker also counts as loaded with what its stream has yet to finish.
+Here a worker's load includes what its stream has yet to finish, and no worker takes more than its share.
 """
 
+import contextlib
 import logging
+import math
 import queue
 import threading
 import time
@@ -18,56 +20,70 @@ from gpunb.streams import _keeper
 from gpunb.streams._backend import Lane, Mark
 from gpunb.streams._task import Task
 
-#: A worker that has been at one task for longer than this is not expected back soon.
-_SOON = 0.02
-_PAUSE = 0.0001
+#: A worker that has been at one task for longer than this is stuck, and no share is kept for it.
+_STUCK_AFTER = 0.1
+#: How often a worker that has its share looks again while tasks are waiting.
+_LOOK_AGAIN = 0.001
 
 _BROKEN = "a worker's initializer failed, so the executor cannot be used"
 
 
 class _Worker:
     def __init__(self, crew: "Crew", name: str) -> None:
-        #: Tasks given to this worker while it was idle. None tells it to end.
-        self.mailbox: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._work, args=(crew,), name=name, daemon=False)
-        self.busy_since = time.monotonic()
-        self.running = True
+        self.assigned: Task | None = None
+        #: When it got the task that it has, or None if it has none.
+        self.busy_since: float | None = None
+        self.asleep = False
+        #: How long it sleeps. None, for until it is woken, only if no task was waiting when it looked.
+        self.patience: float | None = None
+        #: The mark behind its latest task, unless the stream had already drained.
+        self.last: Mark | None = None
         self._lane: Lane | None = None
-        self._last: Mark | None = None
-
-    def drained(self) -> bool:
-        return self._last is None or self._last.passed()
+        self._unfinished: deque[Mark] = deque()
+        self._lock = crew.lock
 
     def load(self) -> int:
-        lane = self._lane
-        return self.running + (_keeper.backlog_length(lane) if lane else 0)
+        """Its unfinished tasks, on the thread and on the stream. The caller holds the crew's lock."""
+        unfinished = self._unfinished
+        while unfinished and unfinished[0].passed():
+            unfinished.popleft()
+        return len(unfinished) + (self.busy_since is not None)
 
-    def _note(self, lane: Lane, end: Mark) -> None:
-        self._lane, self._last = lane, end
+    def wake(self) -> None:
+        if self.asleep:
+            self.bell.put(None)
+            self.asleep = False
+
+    def _note(self, lane: Lane, end: Mark | None) -> None:
+        self._lane, self.last = lane, end
+        if end:
+            with self._lock:
+                self.load()
+                self._unfinished.append(end)
 
     def _work(self, crew: "Crew") -> None:
         crew.initialize()
-        while task := self.mailbox.get():
-            while task:
-                self.busy_since, self.running = time.monotonic(), True
+        while True:
+            # Read first: if it is set, no task can arrive after the look below.
+            closed = crew.closed
+            if task := crew.next_task(self):
                 if crew.broken:
                     task.failure = BrokenThreadPool(_BROKEN)
                 task.run(self._note)
+                self.busy_since = None
                 del task
-                self.running = False
-                if self._lane and _keeper.make_room(self._lane) > 1:
-                    self._give_way(crew, self._lane)
-                task = crew.next_task(self)
-        self._lane = self._last = None
-
-    def _give_way(self, crew: "Crew", lane: Lane) -> None:
-        """Leave the waiting tasks to workers with less on their streams, if those are about to be free."""
-        while crew.pending:
-            now = self.busy_since = time.monotonic()
-            load = _keeper.make_room(lane)
-            if not any(now - other.busy_since < _SOON and other.load() < load for other in crew.workers):
+                if self._lane:
+                    _keeper.make_room(self._lane)
+            elif closed and self.patience is None:
+                with self._lock:
+                    self._lane = self.last = None
+                    self._unfinished.clear()
                 return
-            time.sleep(_PAUSE)
+            else:
+                with contextlib.suppress(queue.Empty):
+                    self.bell.get(timeout=self.patience)
 
 
 class Crew:
@@ -75,47 +91,55 @@ class Crew:
 
     def __init__(self, size: int, name: Callable[[], str], initializer: Callable[[], object] | None) -> None:
         self.workers: list[_Worker] = []
-        #: Tasks wait here only while no worker is idle.
         self.pending: deque[Task] = deque()
         self.broken = False
         self._size = size
         self._name = name
         self._initializer = initializer
-        #: A set that keeps its order: the longest idle comes first.
-        self._idle: dict[_Worker, None] = {}
-        self._closed = False
+        self.closed = False
         # Reentrant, because a dropped executor closes its crews from a destructor.
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         _crews.add(self)
 
     def add(self, task: Task) -> None:
-        with self._lock:
+        with self.lock:
             if self.broken:
                 raise BrokenThreadPool(_BROKEN)
-            if self._closed or _exiting:
-                what = "this StreamExecutor was shut down" if self._closed else "Python is exiting"
+            if self.closed or _exiting:
+                what = "this StreamExecutor was shut down" if self.closed else "Python is exiting"
                 raise RuntimeError(f"cannot schedule new futures after shutdown: {what}")
-            # The latest to go idle has the warmest cache of blocks.
-            worker = next((idle for idle in reversed(self._idle) if idle.drained()), None)
-            if worker is None and len(self.workers) < self._size:
+            if worker := self._free_worker(task):
+                # The worker needs the lock to look. Woken first, it is not lost to an interrupt here.
+                worker.wake()
+                self.pending.append(task)
+                worker.assigned, worker.busy_since = self.pending.popleft(), time.monotonic()
+            elif len(self.workers) < self._size:
                 self._start_worker(task)
-            elif worker or self._idle:
-                worker = worker or min(self._idle, key=_Worker.load)
-                worker.busy_since, worker.running = time.monotonic(), True
-                # In this order, an interrupt between the two lines loses no worker.
-                worker.mailbox.put(task)
-                del self._idle[worker]
             else:
                 self.pending.append(task)
+                if sleepers := [worker for worker in self.workers if worker.asleep]:
+                    min(sleepers, key=_Worker.load).wake()
+
+    def _free_worker(self, task: Task) -> _Worker | None:
+        """One whose stream has drained, or has only work that the task must wait for in any case."""
+        between_tasks = [worker for worker in self.workers if worker.busy_since is None]
+        if task.follows and not self.pending:
+            for worker in between_tasks:
+                if worker.last is task.follows:
+                    return worker
+        for worker in between_tasks:
+            if not worker.load():
+                return worker
+        return None
 
     def _start_worker(self, task: Task) -> None:
         worker = _Worker(self, self._name())
-        worker.mailbox.put(task)
+        worker.assigned, worker.busy_since = task, time.monotonic()
         self.workers.append(worker)
         try:
             worker.thread.start()
         except RuntimeError:
-            self.workers.remove(worker)
+            self.workers.pop()
             raise
 
     def initialize(self) -> None:
@@ -127,19 +151,42 @@ class Crew:
             self.broken = True
 
     def next_task(self, worker: _Worker) -> Task | None:
-        with self._lock:
-            if self.pending:
-                return self.pending.popleft()
-            self._idle[worker] = None
-            return None
+        with self.lock:
+            task, worker.assigned = worker.assigned, None
+            if task is None and self.pending and self._has_room(worker):
+                task = self.pending.popleft()
+            worker.asleep = task is None
+            worker.busy_since = None if task is None else time.monotonic()
+            worker.patience = _LOOK_AGAIN if self.pending else None
+            if task and self.pending:
+                # This task may block until a waiting one has run, so somebody must keep looking.
+                for other in self.workers:
+                    if other.asleep and other.patience is None:
+                        other.wake()
+                        break
+            return task
+
+    def _has_room(self, worker: _Worker) -> bool:
+        """Whether ``worker`` has less than its share of the unfinished tasks. If not, wakes one that has."""
+        load = worker.load()
+        if load * len(self.workers) < len(self.pending):
+            return True
+        stuck = time.monotonic() - _STUCK_AFTER
+        loads = {other: other.load() for other in self.workers if (other.busy_since or math.inf) > stuck}
+        share = (sum(loads.values()) + len(self.pending)) / len(loads)
+        if loads[worker] < share:
+            return True
+        for other, load in loads.items():
+            if load < share:
+                other.wake()
+        return False
 
     def close(self, cancel: bool = False) -> None:
         """Take no more tasks. The workers end when they have run those that are not cancelled."""
-        with self._lock:
-            if not self._closed:
-                for worker in self.workers:
-                    worker.mailbox.put(None)
-                self._closed = True
+        with self.lock:
+            self.closed = True
+            for worker in self.workers:
+                worker.bell.put(None)
             cancelled = []
             while cancel and self.pending:
                 cancelled.append(self.pending.popleft().future)

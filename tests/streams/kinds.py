@@ -57,6 +57,7 @@ class Cuda(Kind):
         self.slow_fill(array, 1, 0)
         self.copy(self.zeros(), array)
         self.read((array + 1).copy())
+        self.read(cupy.full(16, 1.0))
 
     def busy(self, seconds):
         self._spin((1,), (1,), (numpy.int64(seconds * 1e9),))

@@ -1,7 +1,9 @@
 """Run by test_pretend_devices.py in a process of its own, because it replaces CuPy's runtime."""
 
+import collections
 import concurrent.futures
 import threading
+import time
 import types
 
 import pytest
@@ -139,21 +141,60 @@ def test_a_threads_fft_plans_and_cached_blocks_go_when_it_ends(pool):
     assert pool.total_bytes() == 0
 
 
-def test_tasks_are_spread_although_each_returns_at_once():
+@pytest.mark.parametrize("pause", [0, 0.003])
+def test_tasks_are_shared_out_evenly_although_each_returns_at_once(pause, monkeypatch):
     def task():
         gates.append(cuda.shut_gate(current()))
         return current().name
 
-    gates = []
+    monkeypatch.setattr("gpunb.streams._workers._STUCK_AFTER", 10)
+    gates, futures = [], []
     with StreamExecutor(4) as executor:
-        futures = []
-        for _ in range(8):
+        for _ in range(24):
             futures.append(executor.submit(task))
-            concurrent.futures.wait(futures)
-            threading.Event().wait(0.01)
+            time.sleep(pause)
+        concurrent.futures.wait(futures)
         for gate in gates:
             gate.set()
-    assert sorted(future.result() for future in futures) == [f"worker {n // 2}" for n in range(8)]
+    counts = collections.Counter(future.result() for future in futures)
+    assert len(counts) == 4 and max(counts.values()) <= 7
+
+
+def test_no_share_is_kept_for_a_worker_that_is_stuck():
+    gate = cuda.shut_gate(cupy.cuda.Stream.null)
+    with StreamExecutor(2) as executor:
+        executor.submit(gate.wait, 10)
+        assert list(executor.map(abs, range(20), timeout=5)) == list(range(20))
+        gate.set()
+
+
+def test_tasks_that_need_each_other_running_get_a_worker_each_however_uneven_the_streams():
+    gate = cuda.shut_gate(cupy.cuda.Stream.null)
+    with StreamExecutor(4) as executor:
+        for turn in range(12):
+            for _ in range(turn % 5):
+                executor.submit(int).result()
+            together = threading.Barrier(4)
+            assert sorted(executor.map(together.wait, [5] * 4)) == [0, 1, 2, 3]
+        gate.set()
+
+
+def test_a_chain_of_tasks_stays_on_one_stream():
+    gate, names = cuda.shut_gate(cupy.cuda.Stream.null), set()
+    with StreamExecutor(4) as executor:
+        for _ in range(4):
+            names.add(executor.submit(current).result().name)
+            time.sleep(0.01)
+        gate.set()
+    assert names == {"worker 0"}
+
+
+def test_an_array_that_every_task_uses_does_not_make_a_worker_wait(monkeypatch):
+    monkeypatch.setattr("gpunb.streams._keeper.BACKLOG_BYTES", 4 * 8192)
+    gate, model = cuda.shut_gate(cupy.cuda.Stream.null), cupy.empty(1024)
+    with StreamExecutor(1) as executor:
+        assert list(executor.map(len, [model] * 20, timeout=5)) == [1024] * 20
+        gate.set()
 
 
 def test_a_worker_waits_once_its_stream_holds_too_much(monkeypatch):

@@ -37,7 +37,7 @@ class Runtime:
         return handle if handle > 2 else ("default", self.getDevice())
 
     def _queue(self, key, gates):
-        self._gates[key] = [gate for gate in (*self._gates.get(key, ()), *gates) if not gate.is_set()]
+        self._gates[key] = {gate for gate in (*self._gates.get(key, ()), *gates) if not gate.is_set()}
 
     def _create(self, *_):
         handle = next(self._handles)

@@ -84,9 +84,30 @@ def test_a_burst_of_tasks_is_spread_over_the_workers_streams(kind, executor):
         return current().name
 
     with executor(4, thread_name_prefix="crew") as pool:
+        list(pool.map(threading.Barrier(4).wait, [10] * 4))  # so that all four have started
         counts = collections.Counter(pool.map(task, range(12)))
     assert sorted(counts) == ["crew 0", "crew 1", "crew 2", "crew 3"]
     assert max(counts.values()) <= 4
+
+
+def test_tasks_that_need_each_other_running_get_a_worker_each(executor):
+    together = threading.Barrier(4)
+    with executor(4) as pool:
+        for _ in range(20):
+            assert sorted(pool.map(together.wait, [10] * 4)) == [0, 1, 2, 3]
+
+
+def test_tasks_go_round_a_worker_that_is_stuck_in_the_order_that_they_came(kind, executor, gate):
+    def task(number):
+        kind.busy(0.005)
+        started.append(number)
+
+    started = []
+    with executor(2) as pool:
+        pool.submit(gate.wait, 10)
+        list(pool.map(task, range(10), timeout=5))
+        gate.set()
+    assert started == list(range(10))
 
 
 def test_shutdown_waits_for_queued_work_and_leaves_nothing(kind, executor):
@@ -157,6 +178,7 @@ def test_cancelling_and_timeouts(executor, gate):
 def test_shutdown_can_cancel_and_need_not_wait(executor, gate):
     pool = executor(1)
     running, *waiting = [pool.submit(gate.wait, 10) for _ in range(4)]
+    assert eventually(running.running)
     pool.shutdown(wait=False, cancel_futures=True)
     assert concurrent.futures.wait(waiting, timeout=10).done == set(waiting)
     assert all(future.cancelled() for future in waiting) and not running.done()

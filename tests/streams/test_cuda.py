@@ -144,11 +144,12 @@ def test_a_result_is_not_reused_while_its_caller_reads_it(gpu, cupy, pool, reade
         return {"parts": [cupy.full(32, 1.0)[:16]]}
 
     def fetch(_):
+        copy = gpu.zeros()
         view = executor.submit(produce).result()["parts"][0][:]
         with current() if reader == "current()" else cupy.cuda.Stream.null:
             time.sleep(0.05)  # the task's own hold has ended by now
             gpu.busy(SLOW)
-            copy = view.copy()
+            gpu.copy(copy, view)
             del view
             # From another thread, so that the task is not ordered after the reading.
             in_threads(lambda _: Stream().use() and executor.submit(cupy.full, 32, 2.0).result())
