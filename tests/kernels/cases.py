@@ -253,6 +253,19 @@ CLEAN = {
         __syncthreads(); if (last) out[t] = seen[t] + seen[t + 64];""",
         (2 * T + 64) * (B == 0),
     ),
+    "flags passed to and fro": Case(
+        """__device__ int ping, pong; __device__ float x, y;
+        --- if (g == 0) { x = 1; __threadfence(); atomicExch(&ping, 1);
+        while (!atomicAdd(&pong, 0)); out[0] = y; }
+        if (g == 1) { while (!atomicAdd(&ping, 0)); y = x + 1; __threadfence(); atomicExch(&pong, 1); }""",
+        first(2),
+    ),
+    "winner of a slot fills it": Case(
+        """__device__ int state; __device__ float value;
+        --- if (!atomicCAS(&state, 0, 1)) { value = 5; __threadfence(); atomicExch(&state, 2); }
+        while (atomicCAS(&state, 9, 9) != 2); out[g] = value;""",
+        np.full(128, 5),
+    ),
     "volatile flag with a fence": Case(
         """__shared__ volatile int ready; if (!t) ready = 0; __syncthreads();
         if (t < 32) { while (!ready); __threadfence_block(); out[g] = s[0]; }
@@ -473,9 +486,12 @@ _FAULTY = {
         "lock with too narrow a fence": """__device__ int lock;
             --- if (!t) { while (atomicCAS(&lock, 0, 1)); __threadfence_block();
             out[0] += 1; //!\n__threadfence_block(); atomicExch(&lock, 0); }""",
+        "first holder of a lock does not fence": """__device__ int lock;
+            --- if (!t) { while (atomicCAS(&lock, 0, 1)); if (blockIdx.x) __threadfence();
+            out[0] += 1; //!\n__threadfence(); atomicExch(&lock, 0); }""",
         "write after the fence": """__device__ unsigned count;
-            --- if (!t) { __threadfence();\nout[blockIdx.x] = 1;
-            //!\nif (atomicAdd(&count, 1))\ns[0] = out[0]; //!\n}""",
+            --- if (!t) { __threadfence();\nout[blockIdx.x] = 1; //!
+            if (atomicAdd(&count, 1))\ns[0] = out[0]; //!\n}""",
         "fence and atomic, but no waiting": """__device__ unsigned count;
             --- s[t] = 1; //!\n__threadfence(); atomicAdd(&count, 1);\nout[g] = s[63 - t]; //!\n""",
         "some write the same value, and all read": (

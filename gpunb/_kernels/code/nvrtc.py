@@ -49,22 +49,29 @@ def compile_for_gpu(source: Source, compute_capability: str) -> Compiled:
     return _compile(source, (f"-arch=sm_{compute_capability}",), "CUBIN")
 
 
-@functools.cache
-def _load() -> tuple[Any, list[str]]:
+def _load() -> Any:
     try:
-        from cuda import pathfinder
         from cuda.bindings import nvrtc
 
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
         raise ImportError(_INSTALL_ADVICE) from error
-    folders = [pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl", "nvcc")]
-    return nvrtc, [f"-I{folder}" for folder in dict.fromkeys(folders) if folder]
+    return nvrtc
+
+
+@functools.cache
+def _toolkit_includes() -> list[str]:
+    from cuda import pathfinder
+
+    folders = [pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl")]
+    return [f"-I{folder}" for folder in dict.fromkeys(folders) if folder]
 
 
 @functools.lru_cache(maxsize=32)
 def _compile(source: Source, target: tuple[str, ...], output: str) -> Compiled:
-    nvrtc, includes = _load()
+    nvrtc = _load()
+    # The search can start a process, and most kernels include nothing.
+    includes = _toolkit_includes() if "include" in source.text else []
     own = [option for option in source.options if not re.match(r"-arch|--gpu-arch|-G$|-dopt|--dopt", option)]
     options = [option.encode() for option in (*target, *own, *includes)]
     names, texts = [name.encode() for name in HEADERS], [text.encode() for text in HEADERS.values()]

@@ -64,6 +64,9 @@ def _describe(instruction: Instruction, program: Program, use: Use, type_name: s
         instruction.line,
         releases=bool(modifiers & {"release", "acq_rel"}),
         block_scope="cta" in modifiers,
+        may_lock=bool(modifiers & {"cas", "exch"})
+        and program.has_fences
+        and not modifiers & {"acquire", "acq_rel"},
         may_be_padding=instruction in program.padding_loads,
         within=program.local_arrays.get(instruction),
     )

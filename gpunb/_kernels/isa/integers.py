@@ -8,6 +8,7 @@ import numpy as np
 from gpunb._kernels.arrays import UNSIGNED, Array, bits_of
 from gpunb._kernels.code.dataflow import CARRY
 from gpunb._kernels.code.ptx import Instruction
+from gpunb._kernels.isa import packed
 from gpunb._kernels.isa.operands import (
     DTYPES,
     Step,
@@ -164,6 +165,8 @@ _PLAIN: dict[str, Callable[..., Array]] = {
 
 def translate(instruction: Instruction) -> Step:
     opcode, modifiers = instruction.opcode, instruction.modifiers
+    if opcode in packed.OPCODES:
+        return packed.translate(instruction)
     if opcode in ("dp4a", "dp2a"):
         return _dot_product(instruction)
     (name,) = types_of(instruction)
@@ -220,12 +223,9 @@ def _dot_product(instruction: Instruction) -> Step:
     count = int(instruction.opcode[2])
     first_byte = 2 if "hi" in instruction.modifiers else 0
 
-    def part(values: Array, index: int, bits: int) -> Array:
-        return (values << 32 - bits * (index + 1) >> 32 - bits).view(np.int32)
-
     def dot(a: Array, b: Array, total: Array) -> Array:
         for index in range(count):
-            total = total + part(a, index, 32 // count) * part(b, first_byte + index, 8)
+            total = total + packed.part(a, index, 32 // count) * packed.part(b, first_byte + index, 8)
         return total
 
     return compute(instruction, dot, a_type, b_type, "s32")

@@ -41,6 +41,8 @@ class Access:
     line: int
     releases: bool = False
     block_scope: bool = False
+    #: A swap that does not itself acquire.
+    may_lock: bool = False
     may_be_padding: bool = False
     #: Whether it shows in the traffic counts.
     counted: bool = True

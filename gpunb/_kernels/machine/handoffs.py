@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from gpunb._kernels.arrays import Array
+from gpunb._kernels.machine.locks import UnfencedLocks
 from gpunb._kernels.shape import WARP_SIZE
 
 if TYPE_CHECKING:
@@ -47,12 +48,14 @@ def _join(into: Knowledge, other: Knowledge) -> None:
 class Handoffs:
     def __init__(self, order: "Ordering") -> None:
         self._order = order
+        self.locks = UnfencedLocks(scopes=2)
         self._channels: dict[Hashable, _Channel] = {}
         #: By whose accesses they publish: a thread's, a warp's or a block's, named by its first thread.
         self._releases: dict[tuple[int, int], list[_Release]] = defaultdict(list)
 
     def start_batch(self) -> None:
         count = self._order.threads.count
+        self.locks.start_batch(self._order.threads)
         self._knowledge: list[Knowledge] = [{}]
         self._knows = np.zeros(count, np.int64)
         #: By scope, then by whose accesses: the time up to which a lane's next atomic publishes them.
@@ -63,15 +66,21 @@ class Handoffs:
     def in_use(self) -> bool:
         return len(self._knowledge) > 1
 
+    @property
+    def has_releasers(self) -> bool:
+        return self._any_fence or bool(self._channels)
+
     def fence(self, lanes: Array, block_scope: bool) -> None:
         order, scopes = self._order, slice(_BLOCK if block_scope else _DEVICE, None)
         self._fenced[scopes, _OWN, lanes] = order.now
         self._fenced[scopes, _WARP, lanes] = order.warp_met_at(lanes)
         self._fenced[scopes, _WHOLE_BLOCK, lanes] = order.barrier_at[lanes]
         self._any_fence = True
+        self.locks.fence(lanes, scopes.start, order.now)
 
     def meet(self, lanes: Array, teams: Array, whole_block: bool, previous: Array) -> None:
         """At a barrier threads pool what they know, and a fence since ``previous`` counts for all."""
+        self.locks.forget(lanes)
         if self._any_fence:
             for fenced in self._fenced:
                 backed = np.isin(teams, teams[fenced[_OWN, lanes] >= np.maximum(previous, 1)])
@@ -85,10 +94,10 @@ class Handoffs:
                 pooled[team] = known[0] if len(known) == 1 else self._learn(self._knowledge[k] for k in known)
             self._knows[lanes] = pooled[teams]
 
-    def exchange(self, lanes: Array, places: Array, reads: Array, writes: Array, time: int) -> None:
+    def exchange(self, lanes: Array, places: Array, reads: bool, writes: Array, time: int) -> None:
         """Of these atomic accesses, those that read acquire, and those that write after a fence release."""
-        if not self._any_fence and not self._channels:
-            return
+        if reads:
+            self.locks.forget(lanes[~writes])
         threads = self._order.threads
         blocks = threads.block_of[lanes] + threads.blocks.start
         releasing = writes & self._fenced[_BLOCK][:, lanes].any(0)
@@ -102,7 +111,7 @@ class Handoffs:
             lane, place = int(lanes[index]), int(places[index])
             channels = [place, (place, int(blocks[index]))]
             self._channels.setdefault(place, _Channel())
-            if reads[index]:
+            if reads:
                 self._knows[lane] = self._after_acquiring(int(self._knows[lane]), channels)
             for scope, channel in enumerate(channels):
                 self._release(lane, channel, self._fenced[scope, :, lane].tolist(), time)
@@ -128,6 +137,11 @@ class Handoffs:
             seen = [self._published(reach, pair & 0xFFFFFFFF, pair >> 32) for pair in pairs.tolist()]
             until, own_time = np.array(seen, np.int64).reshape(-1, 2)[which].T
             ordered[asking] = (times[asking] < until) | (times[asking] == own_time)
+        own_blocks = self._owners(lanes + self._order.threads.first)[_WHOLE_BLOCK]
+        scopes = np.where(self._owners(earlier_threads)[_WHOLE_BLOCK] == own_blocks, _BLOCK, _DEVICE)
+        ordered[ordered] = ~self.locks.exposed(
+            earlier_threads[ordered], times[ordered], lanes[ordered], scopes[ordered]
+        )
         return ordered
 
     def _owners(self, thread: Array) -> tuple[Array, Array, Array]:

@@ -176,9 +176,11 @@ class Memory:
                 self.polled |= not changes.all()
                 self._note_write(buffer, touch, changes)
                 buffer.history.write(touch, None, None)
-                # A compare-and-swap that fails hands nothing over, and a waiting thread makes very many.
-                succeeds = old == inputs[0] if len(inputs) == 2 else True
-                self._hand_off(part, touch, reads=succeeds | changes.any(), writes=changes & succeeds)
+                wrote = changes & (old == inputs[0]) if len(inputs) == 2 else changes
+                self._hand_off(part, touch, reads=True, writes=wrote)
+                if access.may_lock and (took := wrote & (old == 0)).any():
+                    locks = self._places(part, touch)[took]
+                    self._order.handoffs.locks.take(part.lanes[took], locks, self._order.now)
         return result
 
     def peek(self, lane: int, address: int, size: int) -> bytes:
@@ -302,14 +304,15 @@ class Memory:
             unwritten = spread(written == 0, part.lanes.size)
             self._log.uninitialized(touch, part.region, part.lanes[unwritten], pick(part.offsets, unwritten))
 
-    def _hand_off(self, part: _Part, touch: Touch, reads: Array | bool, writes: Array | bool) -> None:
-        count = part.lanes.size
-        # A shared address is a different place in each block.
+    def _places(self, part: _Part, touch: Touch) -> Array:
+        """Like addresses, but a shared one is a different place in each block."""
         blocks = self._threads.blocks.start * padded(part.region.size) * (part.region.space == "shared")
-        places = spread(touch.index + blocks + addresses.start_of(part.region.window), count)
-        self._order.handoffs.exchange(
-            part.lanes, places, np.broadcast_to(reads, count), np.broadcast_to(writes, count), touch.time
-        )
+        return spread(touch.index + blocks + addresses.start_of(part.region.window), part.lanes.size)
+
+    def _hand_off(self, part: _Part, touch: Touch, reads: bool, writes: Array | bool) -> None:
+        if self._order.handoffs.has_releasers:
+            writing = np.broadcast_to(writes, part.lanes.size)
+            self._order.handoffs.exchange(part.lanes, self._places(part, touch), reads, writing, touch.time)
 
 
 def _flags(written: Array, touch: Touch) -> tuple[Array, Array, int]:
