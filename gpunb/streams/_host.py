@@ -140,21 +140,28 @@ class HostStream(Stream):
         return mark
 
     def _enqueue(self, work: Callable[[], object]) -> None:
+        run_here = False
         with self._lock:
             if self._runner is None:
                 runner = threading.Thread(target=self._run, name=f"gpunb {self.name}", daemon=False)
-                runner.start()
+                try:
+                    runner.start()
+                except RuntimeError:  # Python 3.12.0 to 3.12.2 start no thread once the main one has ended
+                    runner, run_here = threading.current_thread(), True
                 self._runner = runner
             self._queue.append(work)
+        if run_here:
+            self._run()
 
     def _run(self) -> None:
-        _thread.serving = self
+        outer, _thread.serving = _thread.serving, self
         while work := self._next_work():
             try:
                 work()
             except BaseException as error:
                 self._fail(_Fault(error))
             del work
+        _thread.serving = outer
 
     def _next_work(self) -> Callable[[], object] | None:
         with self._lock:

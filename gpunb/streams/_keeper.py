@@ -67,7 +67,8 @@ class _Backlog:
 
 
 class _Keeper:
-    def __init__(self) -> None:
+    def __init__(self, inherited: object = None) -> None:
+        self._inherited = inherited
         self.backlogs: dict[Hashable, _Backlog] = {}
         #: Left by destructors, which must neither block nor switch devices.
         self.unmarked: dict[Hashable, tuple[Lane, list[object]]] = {}
@@ -150,10 +151,12 @@ _keeper = _Keeper()
 def start() -> None:
     """Start the background thread. Destructors rely on it, and cannot start it themselves."""
     if _keeper.thread is None:
-        with _keeper.lock:
+        # An exiting Python may refuse to start it, and then has no need of it.
+        with _keeper.lock, contextlib.suppress(RuntimeError):
             if _keeper.thread is None:
-                _keeper.thread = threading.Thread(target=_keeper.run, name="gpunb keeper", daemon=True)
-                _keeper.thread.start()
+                thread = threading.Thread(target=_keeper.run, name="gpunb keeper", daemon=True)
+                thread.start()
+                _keeper.thread = thread
 
 
 def hold(lane: Lane, mark: Mark, objects: object, arrays: Sequence[object] = ()) -> None:
@@ -244,9 +247,8 @@ def _stop() -> None:
 
 def _forget_in_child() -> None:
     global _keeper
-    inherited, _keeper = _keeper, _Keeper()
-    # Freeing device memory needs CUDA, which does not work after a fork.
-    _keeper.inherited = inherited  # type: ignore[attr-defined]
+    # What the parent held stays held: freeing it needs CUDA, which does not work after a fork.
+    _keeper = _Keeper(inherited=_keeper)
 
 
 os.register_at_fork(after_in_child=_forget_in_child)
