@@ -1,4 +1,4 @@
-"""What gpunb costs to load, to ask, to watch and to keep, in a real kernel: `python benchmarks/footprint.py`."""
+"""What gpunb costs to load, ask, watch and keep, in a real kernel: `python benchmarks/footprint.py`."""
 
 import argparse
 import contextlib

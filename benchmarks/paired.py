@@ -27,7 +27,7 @@ def compare(
     rounds: int = 200,
     settle: Callable[[], object] = lambda: None,
 ) -> Ratio:
-    """Time ``batch`` under ``setting`` and under ``baseline``. ``settle`` runs, untimed, before each timing."""
+    """Time ``batch`` under ``setting`` and under ``baseline``. ``settle`` runs before each timing."""
 
     def timed(context: Setting) -> float:
         with context():

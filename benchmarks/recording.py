@@ -1,4 +1,4 @@
-"""What recording costs on small operations, beside the peers: `python benchmarks/recording.py [numpy] [cupy]`."""
+"""What recording costs, beside the peers: `python benchmarks/recording.py [numpy] [cupy]`."""
 
 import argparse
 import contextlib

@@ -7,15 +7,58 @@ from typing import TYPE_CHECKING, Any
 # Lets a checkout, imported from its root, find the compiled part that `pip install .` built.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-__all__ = ["cells", "collect", "doctor", "plot", "profile", "start", "status", "stop", "watch"]
+__all__ = [
+    "Kernel",
+    "KernelCompileError",
+    "LaunchRefusedError",
+    "Pool",
+    "cells",
+    "check_kernel",
+    "collect",
+    "doctor",
+    "holders",
+    "last_oom",
+    "leaks",
+    "memory_map",
+    "plot",
+    "profile",
+    "start",
+    "status",
+    "stop",
+    "use_pool",
+    "watch",
+]
+#: Where a name is defined, unless that is ``_api``.
+_HOMES = {
+    **dict.fromkeys(["Kernel", "KernelCompileError", "LaunchRefusedError", "check_kernel"], "gpunb._kernels"),
+    **dict.fromkeys(["Pool", "use_pool"], "gpunb._pool"),
+}
 
 if TYPE_CHECKING:
-    from gpunb._api import cells, collect, doctor, plot, profile, start, status, stop, watch
+    from gpunb._api import (
+        cells,
+        collect,
+        doctor,
+        holders,
+        last_oom,
+        leaks,
+        memory_map,
+        plot,
+        profile,
+        start,
+        status,
+        stop,
+        watch,
+    )
+    from gpunb._kernels import Kernel, KernelCompileError, LaunchRefusedError, check_kernel
+    from gpunb._pool import Pool, use_pool
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        return getattr(importlib.import_module("gpunb._api"), name)
+        return getattr(importlib.import_module(_HOMES.get(name, "gpunb._api")), name)
+    if name == "streams":
+        return importlib.import_module("gpunb.streams")
     raise AttributeError(f"module 'gpunb' has no attribute {name!r}")
 
 

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
     from gpunb._reports.collection import Collection
     from gpunb._reports.diagnosis import Diagnosis
+    from gpunb._reports.holders import Holders, Leaks, OutOfMemory
+    from gpunb._reports.memory_map import MemoryMap
     from gpunb._reports.profile import Cells, Profile
     from gpunb._reports.status import Status
     from gpunb._reports.timeline import Timeline
@@ -59,11 +61,43 @@ def cells() -> Cells:
     return recorder.latest().cells.report()
 
 
-def collect() -> Collection:
-    """Collect garbage, then release the cache of every pool that this process has used."""
+def collect(hidden: bool = False, *, dry_run: bool = False) -> Collection:
+    """Collect garbage, then release the cache of every pool that this process has used.
+
+    ``hidden`` also drops the cell results and the last traceback, where they hold arrays; variables
+    are never touched. ``dry_run`` only says what would happen.
+    """
     from gpunb._explain import collect
 
-    return collect.collect()
+    return collect.collect(hidden, dry_run)
+
+
+def holders() -> Holders:
+    """Who holds each device's memory, largest first. It runs none of your code, and keeps nothing alive."""
+    from gpunb._explain.holders import find_holders
+
+    return find_holders()
+
+
+def last_oom() -> OutOfMemory | None:
+    """Why memory last ran out, or None if it has not. The error may be older than ``start()``."""
+    from gpunb._explain import out_of_memory
+
+    return out_of_memory.last_oom()
+
+
+def leaks() -> Leaks:
+    """The lines whose surviving bytes keep growing, over re-runs of a cell or through a long loop."""
+    from gpunb._explain.leaks import find_leaks
+
+    return find_leaks()
+
+
+def memory_map() -> MemoryMap:
+    """Each pool's segments, and the live blocks that keep them from being released."""
+    from gpunb._explain.memory_map import read_map
+
+    return read_map()
 
 
 def watch(*, static: bool = False) -> Watch | StaticWatch | Timeline:

@@ -5,6 +5,7 @@
 namespace gpunb {
 
 void bind_ledger(nanobind::module_& module);
+void bind_heap(nanobind::module_& module);
 void bind_numpy_tap(nanobind::module_& module);
 void bind_cupy_tap(nanobind::module_& module);
 void bind_pool(nanobind::module_& module);

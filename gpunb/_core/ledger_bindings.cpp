@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <cmath>
+#include <map>
 #include <utility>
 
 #include "bindings.h"
@@ -74,6 +75,21 @@ nb::object find_block(const Ledger& ledger, uintptr_t key) {
   return nb::make_tuple(b->pool, b->size, b->origin.site, b->cell, b->origin.thread, b->origin.stream);
 }
 
+nb::list block_totals(const Ledger& ledger) {
+  std::map<std::tuple<PoolId, SiteId, uint32_t, uint32_t>, std::pair<Bytes, size_t>> totals;
+  locked([&] {
+    ledger.blocks().for_each([&](const Block& block) {
+      auto& [bytes, count] = totals[{block.pool, block.origin.site, block.cell, block.origin.thread}];
+      bytes += block.size;
+      ++count;
+    });
+  });
+  return to_list(totals, [](const auto& entry) {
+    const auto& [pool, site, cell, thread] = entry.first;
+    return nb::make_tuple(pool, site, cell, thread, entry.second.first, entry.second.second);
+  });
+}
+
 // Keeps the active ledger alive. Never destroyed, as other threads may allocate while the process exits.
 nb::object& active_owner = *new nb::object;
 
@@ -115,6 +131,7 @@ void bind_ledger(nb::module_& module) {
              return nb::make_tuple(peak.bytes, peak.exact);
            })
       .def("find_block", find_block)
+      .def("block_totals", block_totals)
       .def("buckets_since", buckets_since)
       .def("has_merged_buckets", with_lock(&Ledger::has_merged_buckets))
       .def("snapshots", snapshots)
@@ -125,6 +142,7 @@ void bind_ledger(nb::module_& module) {
   module.def("mute_thread", [](bool muted) { return std::exchange(thread_is_muted, muted); });
 
   module.def("configure_sites", sites::configure);
+  module.def("is_users_file", sites::is_users);
   module.def("want_frames", sites::want_frames);
   module.def("current_site", [] { return caller().site; });
   module.def("describe_site", [](SiteId id) {

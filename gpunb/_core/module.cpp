@@ -11,6 +11,7 @@ NB_MODULE(native, module) {
   pthread_atfork([] { gpunb::ledger_lock.lock(); }, unlock, unlock);
 
   gpunb::bind_ledger(module);
+  gpunb::bind_heap(module);
   gpunb::bind_numpy_tap(module);
   gpunb::bind_cupy_tap(module);
   gpunb::bind_pool(module);

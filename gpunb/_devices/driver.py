@@ -12,6 +12,8 @@ from typing import Literal
 _LIBRARY = "libcuda.so.1"
 _POOL_ATTRIBUTES = {"release_threshold": 4, "reserved": 5, "used": 7}
 
+_RANGE_START, _RANGE_SIZE = 11, 12
+
 _library: ctypes.PyDLL | None = None
 
 
@@ -70,3 +72,12 @@ def pool_bytes(pool: int | None, attribute: Literal["release_threshold", "reserv
     value = ctypes.c_uint64()
     arguments = ctypes.c_void_p(pool), _POOL_ATTRIBUTES[attribute], ctypes.byref(value)
     return value.value if pool and _call("cuMemPoolGetAttribute", *arguments) else None
+
+
+def allocation_around(address: int) -> tuple[int, int] | None:
+    """The allocation's start and size: what ``cuMemGetAddressRange`` gives, but with no context."""
+    start, size = ctypes.c_uint64(), ctypes.c_size_t()
+    for value, attribute in ((start, _RANGE_START), (size, _RANGE_SIZE)):
+        if not _call("cuPointerGetAttribute", ctypes.byref(value), attribute, ctypes.c_uint64(address)):
+            return None
+    return start.value, size.value

@@ -2,37 +2,75 @@
 
 import gc
 from collections import Counter
+from typing import NamedTuple
 
+from gpunb._explain.heap.census import Blocks
+from gpunb._explain.heap.roots import Namespaces
+from gpunb._explain.holders import Inventory
 from gpunb._record import recorder
 from gpunb._record.recorder import Recorder
 from gpunb._reports.collection import Collection, Released
 from gpunb._reports.devices import display_order
 
 
-def collect() -> Collection:
+class _Totals(NamedTuple):
+    used: Counter[str]
+    cached: Counter[str]
+
+
+def collect(hidden: bool, dry_run: bool) -> Collection:
     with recorder.borrowed() as recording:
-        used_before, cached_before = _totals(recording)
-        gc.collect()
+        inventory = Inventory(recording, only_hidden=True)
+        census = inventory.census
+        holders = tuple(row for row in inventory.rows() if row.kind in ("result", "traceback"))
+        stuck = tuple(
+            row for each in census.findings if not each.is_releasable for row in inventory.rows_of(each)
+        )
+        hidden_sizes = inventory.sizes(census.freed_by_hidden)
+        going = inventory.freed_by_collect(hidden)
+        expected = inventory.sizes(going)
+        # NumPy arrays older than recording are in no pool's count, so the census has to stand in.
+        uncounted = inventory.sizes(_uncounted(inventory, going))
+
+        before = _totals(recording)
         errors: dict[str, str] = {}
-        for source in list(recording.sources.values()):
-            errors |= source.release_caches()
-        used, cached = _totals(recording)
-        devices = sorted(recording.books.devices, key=display_order)
-    rows = []
-    for device in devices:
-        # Another thread may have allocated meanwhile.
-        freed = max(used_before[device] + cached_before[device] - used[device] - cached[device], 0)
-        garbage = max(used_before[device] - used[device], 0)
-        rows.append(Released(device, freed, garbage, used[device], cached[device], errors.get(device)))
-    return Collection(tuple(rows))
+        if dry_run:
+            after = _Totals(before.used + uncounted - expected, Counter())
+        else:
+            if hidden:
+                Namespaces().drop(census.hidden_slots)
+            gc.collect()
+            for source in list(recording.sources.values()):
+                errors |= source.release_caches()
+            after = _totals(recording)
+        devices = sorted({*recording.books.devices, *expected}, key=display_order)
+
+    def row(device: str) -> Released:
+        # Another thread may have allocated meanwhile, so neither can go below zero.
+        garbage = before.used[device] + uncounted[device] - after.used[device]
+        freed = max(garbage + before.cached[device] - after.cached[device], 0)
+        return Released(
+            device,
+            freed=0 if dry_run else freed,
+            garbage=max(garbage, 0),
+            used=after.used[device],
+            cached=after.cached[device],
+            error=errors.get(device),
+            hidden=hidden_sizes[device],
+            would_free=freed if dry_run else None,
+        )
+
+    return Collection(tuple(map(row, devices)), holders, stuck, includes_hidden=hidden, is_dry_run=dry_run)
 
 
-def _totals(recording: Recorder) -> tuple[Counter[str], Counter[str]]:
-    """Used and cached, by device."""
+def _uncounted(inventory: Inventory, blocks: Blocks) -> Blocks:
+    return {key: b for key, b in blocks.items() if not b.is_counted and inventory.look_up(b)[1] is None}
+
+
+def _totals(recording: Recorder) -> _Totals:
     recording.reconcile()
-    used: Counter[str] = Counter()
-    cached: Counter[str] = Counter()
+    totals = _Totals(Counter(), Counter())
     for pool in map(recording.pool_status, recording.books.pools):
-        used[pool.device] += pool.used or 0
-        cached[pool.device] += pool.cached or 0
-    return used, cached
+        totals.used[pool.device] += pool.used or 0
+        totals.cached[pool.device] += pool.cached or 0
+    return totals

@@ -1,4 +1,4 @@
-"""Opens a scope around each cell, and shows the report of ``%%gpumem`` and the footers.
+"""Opens a scope around each cell, and shows what follows it: an explanation, a profile or a footer.
 
 ``%%gpumem`` is not run as a magic. Its line is turned into a comment and the hooks do the rest, so the
 cell's result, variables, traceback, failure and ``await`` are IPython's own.
@@ -7,7 +7,8 @@ cell's result, variables, traceback, failure and ``await`` are IPython's own.
 import contextlib
 import re
 import threading
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from IPython.core.inputtransformer2 import leading_empty_lines
@@ -24,6 +25,7 @@ from gpunb._reports.profile import Footer, Profile
 FOOTER_BYTES = 64 << 20
 
 _PART = "the recording of cells"
+_EXPLAINER = "the explaining of out-of-memory errors"
 _PROFILE_LINE = re.compile(r"\s*%%gpumem[ \t]*(#.*)?\r?$", re.MULTILINE)
 
 
@@ -36,6 +38,7 @@ class _Run:
     recording: Recorder | None = None
     cell: Cell | None = None
     profile: Profile | None = None
+    started: float = field(default_factory=time.monotonic)
 
 
 class _ThreadRuns(threading.local):
@@ -102,6 +105,10 @@ class CellHooks:
             run.profile = run.cleanup.enter_context(profiling())
 
     def _after(self, result: Any) -> None:
+        has_failed = getattr(result, "error_in_exec", None) is not None
+        if has_failed and len(self._runs.stack) <= 1 and _EXPLAINER not in _faults.switched_off:
+            with _faults.contained(_EXPLAINER):
+                self._explain(result)
         with _faults.contained(_PART):
             stack = self._runs.stack
             info = getattr(result, "info", None)
@@ -110,6 +117,16 @@ class CellHooks:
                 self._finish_from(matching[0])
             elif stack and (info is None or info.raw_cell == stack[-1].info.raw_cell):
                 self._finish_from(len(stack) - 1)  # an interrupt can replace the result
+
+    def _explain(self, result: Any) -> None:
+        from gpunb._explain.out_of_memory import explain, read_incident
+
+        recording = recorder.live()
+        if recording and (incident := read_incident(recording, result.error_in_exec)):
+            report = explain(
+                recording, incident, since=self._runs.stack[0].started if self._runs.stack else 0.0
+            )
+            display(replace(report, _brief=True))
 
     def _finish_from(self, depth: int) -> None:
         while len(self._runs.stack) > depth:

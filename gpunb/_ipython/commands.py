@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from IPython.core.error import TryNext, UsageError
 
+from gpunb._ipython import pool_command
+
 
 class HelpShown(Exception):
     pass
@@ -52,10 +54,19 @@ def _parsers() -> dict[str, _Parser]:
     add("auto", "put a one-line footer under cells that move much memory").add_argument(
         "switch", choices=["on", "off"], type=str.lower, nargs="?", help="leave it out to see the setting"
     )
-    add("gc", "collect garbage, and release every pool's cache")
+    add("who", "which variables, and which hidden references, hold the memory")
+    add("why", "explain the last out-of-memory error in full")
+    add("leaks", "lines whose surviving memory keeps growing")
+    add("map", "each pool's segments, and the blocks that pin them")
+    gc = add("gc", "collect garbage, and release every pool's cache")
+    gc.add_argument(
+        "--hidden", action="store_true", help="also drop results and the traceback that hold arrays"
+    )
+    gc.add_argument("--dry-run", action="store_true", help="only say what would be dropped and freed")
     add("plot", "the timeline as a matplotlib figure").add_argument(
         "-o", "--output", metavar="FILE", help="also save it, as .png, .svg or .pdf"
     )
+    pool_command.add_arguments(add("pool", pool_command.SUMMARY))
     add("doctor", "what was found, what was not, and what to do about it")
     add("help", "this list")
     return {"": root, **commands.choices}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from gpunb import _api
+from gpunb._ipython import kernel_magic
 from gpunb._ipython.cell_hooks import CellHooks
 from gpunb._ipython.commands import complete
 from gpunb._ipython.magics import MemoryMagics
@@ -20,6 +21,7 @@ def load(shell: Any) -> None:
     hooks.install()
     magics = MemoryMagics(shell, hooks)
     shell.register_magic_function(magics.gpumem, "line_cell", "gpumem")
+    kernel_magic.register(shell)
     for name in _COMPLETED_MAGICS:
         shell.set_hook("complete_command", lambda _, event: complete(event.text_until_cursor), str_key=name)
 

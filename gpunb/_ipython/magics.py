@@ -8,7 +8,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from gpunb import _api
-from gpunb._ipython import commands
+from gpunb._ipython import commands, pool_command
 from gpunb._ipython.cell_hooks import FOOTER_BYTES, CellHooks
 
 
@@ -50,8 +50,26 @@ class MemoryMagics:
     def _cells(self, _: argparse.Namespace) -> None:
         display(_api.cells())
 
-    def _gc(self, _: argparse.Namespace) -> None:
-        display(_api.collect())
+    def _who(self, _: argparse.Namespace) -> None:
+        display(_api.holders())
+
+    def _why(self, _: argparse.Namespace) -> None:
+        if report := _api.last_oom():
+            display(report)
+        else:
+            print("Memory has not run out.")
+
+    def _leaks(self, _: argparse.Namespace) -> None:
+        display(_api.leaks())
+
+    def _map(self, _: argparse.Namespace) -> None:
+        display(_api.memory_map())
+
+    def _gc(self, arguments: argparse.Namespace) -> None:
+        display(_api.collect(arguments.hidden, dry_run=arguments.dry_run))
+
+    def _pool(self, arguments: argparse.Namespace) -> None:
+        pool_command.run(arguments)
 
     def _doctor(self, _: argparse.Namespace) -> None:
         display(_api.doctor())

@@ -17,12 +17,10 @@ MAX_TITLE_LENGTH = 80
 _PACKED_LINE = struct.Struct("<HIqqq")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Cell:
     execution_count: int
     title: str
-    #: The name that its code is compiled under.
-    file: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +43,10 @@ class CellLog:
         self.running: dict[Cell, Scope] = {}
         #: How many cells have begun or ended.
         self.edges = 0
-        self._dropped = 0
+        self.dropped = 0
 
     def begin(self, execution_count: int, source: str, file: str) -> Cell:
-        cell = Cell(execution_count, _title(source), file)
+        cell = Cell(execution_count, _title(source))
         places.name_cell_file(file, execution_count)
         self._books.ledger.set_cell(execution_count)
         self.running[cell] = Scope(self._books)
@@ -64,7 +62,7 @@ class CellLog:
             MAX_LINES, users_lines, key=lambda usage: max(usage.allocated, usage.at_peak)
         )
         packed = b"".join(_PACKED_LINE.pack(*usage) for usage in largest)
-        self._dropped += len(self.finished) == MAX_CELLS
+        self.dropped += len(self.finished) == MAX_CELLS
         in_use = tuple(usage for usage in reading.devices if usage.peak or usage.bound != "exact")
         self.finished.append(FinishedCell(cell, reading.start, reading.end, in_use, packed))
         del self.running[cell]
@@ -72,7 +70,7 @@ class CellLog:
         return reading
 
     def profile(self, cell: Cell, reading: Reading) -> Profile:
-        return make_profile(reading, self._books.devices, cell.execution_count, cell.title, cell.file)
+        return make_profile(reading, self._books.devices, cell.execution_count, cell.title)
 
     def profile_of(self, finished: FinishedCell) -> Profile:
         return self.profile(
@@ -80,7 +78,7 @@ class CellLog:
         )
 
     def report(self) -> Cells:
-        return Cells(tuple(map(self.profile_of, list(self.finished))), self._dropped)
+        return Cells(tuple(map(self.profile_of, list(self.finished))), self.dropped)
 
 
 def _title(source: str) -> str:

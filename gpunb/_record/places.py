@@ -5,6 +5,7 @@ import linecache
 import re
 import sys
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ MAX_CELL_FILES = 20_000
 _TERMINAL_CELL = re.compile(r"<ipython-input-(\d+)-")
 #: The execution count of the latest run of each cell's file.
 _cell_files: dict[str, int] = {}
+_files_by_count: dict[int, str] = {}
 
 
 class Site(NamedTuple):
@@ -39,8 +41,11 @@ def tell_core_what_is_library() -> None:
 def name_cell_file(file: str, execution_count: int) -> None:
     _cell_files.pop(file, None)
     _cell_files[file] = execution_count
+    _files_by_count[execution_count] = file
     if len(_cell_files) > MAX_CELL_FILES:
         del _cell_files[next(iter(_cell_files))]
+    if len(_files_by_count) > MAX_CELL_FILES:
+        del _files_by_count[next(iter(_files_by_count))]
 
 
 def cell_of(file: str) -> int | None:
@@ -67,3 +72,11 @@ def place(file: str, line: int, function: str) -> Place:
 
 def place_of(number: int) -> Place:
     return place(*site(number)[1:])
+
+
+def place_in_cell(number: int, execution_count: int) -> Place:
+    """As ``place_of``, but a line of the cell that ran as ``execution_count`` keeps that number."""
+    found = place_of(number)
+    return (
+        replace(found, cell=execution_count) if _files_by_count.get(execution_count) == found.file else found
+    )

@@ -65,13 +65,8 @@ def roll_up(sites: Iterable[SiteUsage]) -> dict[tuple[int, int], SiteUsage]:
 
 
 def make_profile(
-    reading: Reading,
-    device_names: list[str],
-    execution_count: int | None = None,
-    title: str = "",
-    file: str = "",
+    reading: Reading, device_names: list[str], execution_count: int | None = None, title: str = ""
 ) -> Profile:
-    """``file`` is the cell's own, which later runs of the same source share."""
     called_by: dict[tuple[int, int], list[SiteUsage]] = defaultdict(list)
     users_lines: list[SiteUsage] = []
     for usage in roll_up(reading.sites).values():
@@ -79,14 +74,14 @@ def make_profile(
         (called_by[usage.device, parent] if parent else users_lines).append(usage)
 
     def row(usage: SiteUsage) -> LineUsage:
-        place = places.place_of(usage.site)
+        place = places.place_in_cell(usage.site, execution_count or 0)
         called = sorted(called_by.get((usage.device, usage.site), ()), key=lambda each: -each.allocated)
         return LineUsage(
             place.file,
             place.line,
             place.source,
             place.function,
-            execution_count if file and place.file == file else place.cell,
+            place.cell,
             device_names[usage.device],
             usage.allocated,
             usage.at_peak,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gpunb._reports.base import Record, Report
 from gpunb._reports.devices import parse_device
+from gpunb._reports.holders import Holder
 
 
 @dataclass(frozen=True)
@@ -17,11 +18,21 @@ class Released(Record):
     cached: int
     #: Why the cache could not be released.
     error: str | None = None
+    #: What only hidden references hold, or held.
+    hidden: int = 0
+    #: In a dry run, the most that would have come back.
+    would_free: int | None = None
 
 
 @dataclass(frozen=True, repr=False)
 class Collection(Report):
     devices: tuple[Released, ...]
+    #: The hidden references that hold arrays, or held them.
+    hidden_holders: tuple[Holder, ...] = ()
+    #: Caches that cannot be cleared from this thread.
+    out_of_reach: tuple[Holder, ...] = ()
+    includes_hidden: bool = False
+    is_dry_run: bool = False
 
     _view = "collection:describe"
 

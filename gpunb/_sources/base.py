@@ -3,8 +3,9 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpunb._core import native
 
@@ -73,6 +74,40 @@ class FailedRequest(NamedTuple):
     site: int
     #: Used and cached, by pool.
     pools: dict[int, tuple[int, int]]
+    #: The pool that was asked, if that is known.
+    pool: int | None
+    largest_free_block: int | None
+
+
+class Shortage(NamedTuple):
+    """What a library's out-of-memory error says of itself."""
+
+    #: None if the error does not say.
+    device: str | None
+    requested: int | None
+    limit: int | None = None
+
+
+class BlockId(NamedTuple):
+    """A block, as the object that owns it sees it."""
+
+    #: Its key in the ledger, if the ledger knows it.
+    key: int
+    device: str
+    address: int
+    size: int
+    #: False if the pools' ``used`` leaves it out unless the ledger knows it.
+    is_counted: bool
+
+
+class LibraryCache(NamedTuple):
+    """Blocks that a library keeps in use for its own sake."""
+
+    name: str
+    #: The references that clearing it would drop: each holder, with what it holds.
+    references: list[tuple[Any, Any]]
+    #: Why ``release_caches`` cannot clear it, if it cannot.
+    out_of_reach: str | None = None
 
 
 class Books:
@@ -103,14 +138,24 @@ class Books:
             if (held := pool.held()) is not None:
                 self.ledger.set_held(pool.id, held)
 
-    def note_failure(self, device: str, requested: int | None, site: int = 0) -> None:
+    def note_failure(
+        self, device: str, requested: int | None, site: int = 0, pool: int | None = None
+    ) -> None:
         self.read_caches()
-        pools = {pool.id: self.ledger.usage(pool.id)[:2] for pool in self.pools_on(device)}
-        self.failures.append(FailedRequest(time.monotonic(), device, requested, site, pools))
+        probes = self.pools_on(device)
+        pools = {probe.id: self.ledger.usage(probe.id)[:2] for probe in probes}
+        sizes = (probe.largest_free_block() for probe in probes if pool in (None, probe.id))
+        largest = max((size for size in sizes if size is not None), default=None)
+        self.failures.append(FailedRequest(time.monotonic(), device, requested, site, pools, pool, largest))
 
 
 class Source:
     """Made once the user's code has imported the library."""
+
+    #: What users call arrays. They have ``shape`` and ``dtype``.
+    array_types: tuple[type, ...] = ()
+    #: The objects that a block lives as long as, which ``block_of`` understands.
+    owner_types: tuple[type, ...] = ()
 
     def __init__(self, books: Books) -> None:
         self.books = books
@@ -128,6 +173,18 @@ class Source:
     def release_caches(self) -> dict[str, str]:
         """Give cached memory back. Returns, by device, why that failed."""
         return {}
+
+    def block_of(self, owner: Any) -> BlockId | None:
+        """None if it owns no pool memory, as a view does not. Must run none of the user's code."""
+        return None
+
+    def library_caches(self, objects: Sequence[Any], /) -> Iterable[LibraryCache]:
+        """The caches among ``objects``, which are all those from which a block can be reached."""
+        return ()
+
+    def read_error(self, error: BaseException) -> Shortage | None:
+        """None unless it is this library's way of saying that memory ran out."""
+        return None
 
 
 def fault_name(library: str) -> str:

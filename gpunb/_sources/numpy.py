@@ -1,11 +1,17 @@
 """NumPy's array buffers, as the pool of the device ``host``."""
 
+from typing import Any
+
+import numpy
+
 from gpunb._core import native
 from gpunb._reports.devices import HOST
-from gpunb._sources.base import PoolProbe, Source
+from gpunb._sources.base import BlockId, PoolProbe, Shortage, Source
 
 
 class NumpySource(Source):
+    array_types = owner_types = (numpy.ndarray,)
+
     def attach(self) -> None:
         self._pool = PoolProbe(HOST, "numpy", "default")
         self.books.add_pool(self._pool)
@@ -17,3 +23,16 @@ class NumpySource(Source):
     def reconcile(self) -> None:
         # NumPy has no counter to compare with, but the user may have set a handler of their own.
         native.tap_numpy(self._pool.id)
+
+    def block_of(self, owner: Any) -> BlockId | None:
+        # Through the base class, which a subclass cannot override.
+        array: Any = numpy.ndarray
+        if not array.flags.__get__(owner).owndata:
+            return None
+        address = native.numpy_address(owner)
+        return BlockId(address, HOST, address, array.nbytes.__get__(owner), is_counted=False)
+
+    def read_error(self, error: BaseException) -> Shortage | None:
+        if isinstance(error, MemoryError) and type(error).__module__.startswith("numpy."):
+            return Shortage(HOST, getattr(error, "_total_size", None))
+        return None

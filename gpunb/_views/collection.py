@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from gpunb._reports.collection import Collection
+from gpunb._views.holders import holders_table
 from gpunb._views.parts import Column, Note, Part, Row, Table
 from gpunb._views.style import size
 
@@ -13,17 +14,34 @@ _COLUMNS = (
 
 
 def describe(collection: Collection) -> Iterator[Part]:
+    is_dry = collection.is_dry_run
     if not collection.devices:
         yield Note("No pool has been used yet, so there was nothing to release.")
-    yield Table(
-        _COLUMNS,
-        [
-            Row((row.device, *map(size, (row.freed, row.garbage, row.used, row.cached))))
-            for row in collection.devices
-        ],
-    )
+    if collection.includes_hidden and collection.hidden_holders:
+        yield Note("Would drop:" if is_dry else "Dropped:", "plain")
+        yield holders_table(collection.hidden_holders)
+    elif collection.includes_hidden:
+        yield Note("No cell result or traceback holds an array.")
+    if is_dry:
+        rows = [
+            Row((row.device, size(row.would_free, "upper"), size(row.garbage))) for row in collection.devices
+        ]
+        yield Table((_COLUMNS[0], Column("would free", "number"), _COLUMNS[2]), rows)
+        yield Note("A dry run: nothing has changed.")
+    else:
+        rows = [
+            Row((r.device, *map(size, (r.freed, r.garbage, r.used, r.cached)))) for r in collection.devices
+        ]
+        yield Table(_COLUMNS, rows)
     for row in collection.devices:
         if row.error:
             yield Note(f"The cache of {row.device} could not be released: {row.error}", "bad")
         elif row.cached:
-            yield Note(f"{size(row.cached)} stays cached on {row.device}: live blocks share its segments.")
+            yield Note(
+                f"{size(row.cached)} stays cached on {row.device}, pinned by live blocks: see `%gpumem map`."
+            )
+        if row.hidden and not collection.includes_hidden:
+            yield Note(f"`%gpumem gc --hidden` would free {size(row.hidden)} more on {row.device}.", "good")
+    for holder in collection.out_of_reach:
+        thread = f" ({holder.thread})" if holder.thread else ""
+        yield Note(f"The {holder.name}{thread} keeps {size(holder.bytes)}: {holder.note}.", "warning")

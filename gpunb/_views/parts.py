@@ -55,6 +55,8 @@ class Bar:
     segments: Sequence[Segment]
     total: float
     caption: str = ""
+    #: Whether the rest of ``total`` is drawn, as room that is free.
+    has_track: bool = True
 
 
 @dataclass(frozen=True)

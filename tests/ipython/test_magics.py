@@ -137,7 +137,7 @@ def test_terminal_ipython_gets_text(tmp_path):
 @pytest.mark.gpu
 def test_cells_and_magics_work_after_a_kernel_has_killed_the_context(kernel):
     kernel.run("import cupy as cp\nx = cp.ones(MiB)\ncp.empty(MiB)\n%gpumem watch")
-    trap = """cp.RawKernel('extern "C" __global__ void k() { __trap(); }', 'k')((1,), (1,), ())\nx.sum().item()"""
+    trap = """cp.RawKernel('extern "C" __global__ void k() { __trap(); }', 'k')((1,), (1,), ())\nx.get()"""
     assert "CUDA" in kernel.run(f"%%gpumem\n{trap}", fails=True).text
     for magic in ("", "cells", "doctor", "plot", "watch"):
         assert "switched off" not in kernel.run(f"%gpumem {magic}").text

@@ -63,9 +63,11 @@ class Machine:
     def enter(self, device):
         """As on a real card, any call but asking for the current device makes a context."""
         self.stub_started.value = 1
+        self.visible[device].has_context = True
+
+    def synchronize(self):
         if self.is_lost:
             self._fail(_ILLEGAL_ADDRESS)
-        self.visible[device].has_context = True
 
     def memory_info(self, device):
         self.enter(device)
@@ -131,6 +133,11 @@ class Driver:
     def _cuDevicePrimaryCtxGetState(self, ordinal, flags, active):
         active.value = self._machine.visible[ordinal].has_context
 
+    def _cuPointerGetAttribute(self, value, attribute, address):
+        for start, (memory, *_) in self._machine.blocks.items():
+            if start <= address.value < start + len(memory):
+                value.value = {11: start, 12: len(memory)}[attribute]
+
 
 def _pretend_nvml(machine):
     def unsupported():
@@ -184,6 +191,7 @@ def _pretend_runtime(machine):
         module.getDevice = lambda: stub.stub_getDevice(0)
         module.getDeviceCount = lambda: stub.stub_getDeviceCount(0)
         module.setDevice = lambda device: stub.stub_setDevice(device, 0)
+        module.deviceSynchronize = machine.synchronize
         module.memGetInfo = lambda: stub.stub_memGetInfo(0)
 
     importlib.machinery.ExtensionFileLoader.exec_module = load_and_patch

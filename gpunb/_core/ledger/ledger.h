@@ -31,9 +31,9 @@ class Ledger {
  public:
   static constexpr Nanos kBucketLength = 20'000'000;
   static constexpr size_t kMaxBuckets = 4096;
-  static constexpr Nanos kSnapshotInterval = 50'000'000;
-  static constexpr size_t kMaxSnapshots = 128;
-  static constexpr size_t kMaxSnapshotLines = 512;
+  static constexpr Nanos kSnapshotInterval = 20'000'000;
+  static constexpr size_t kMaxSnapshots = 512;
+  static constexpr size_t kMaxSnapshotLines = 256;
 
   // `used` is what the pool held already. Open scopes take it to have been there all along.
   PoolId add_pool(DeviceId device, Bytes used, Bytes held);

@@ -4,8 +4,11 @@
 // of the memory objects' types, so what CuPy hands out stays exactly as it was. A block's key is the
 // address of its memory object.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 #include <structmember.h>
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <stdexcept>
@@ -23,33 +26,27 @@ namespace {
 // A pool is asked what it holds after a block this large, and whenever it must have grown.
 constexpr Bytes kLargeBlock = 1 << 20;
 
-// Reads an attribute of a Cython class without looking it up, and with no assumption about layout.
+// A field of one of CuPy's Cython classes, which ship no headers. Its place is found by searching an
+// object for the attribute's value, which must therefore be unlike anything else in that object.
+template <class Value>
 class Field {
  public:
-  Field() = default;
-  Field(nb::handle type, const char* name) {
-    nb::object descriptor = type.attr(name);
-    if (!Py_IS_TYPE(descriptor.ptr(), &PyGetSetDescr_Type)) throw std::runtime_error(name);
-    get_ = reinterpret_cast<PyGetSetDescrObject*>(descriptor.ptr())->d_getset->get;
+  void locate(nb::handle sample, Value value) {
+    const size_t end = Py_TYPE(sample.ptr())->tp_basicsize;
+    for (offset_ = sizeof(PyObject); offset_ + sizeof(Value) <= end; offset_ += alignof(Value)) {
+      if (of(sample.ptr()) == value) return;
+    }
+    offset_ = 0;
+    throw std::runtime_error("this CuPy's memory objects are laid out in an unknown way");
   }
 
-  // Borrowed from `owner`, which holds it.
-  PyObject* object(PyObject* owner) const {
-    PyObject* value = get_(owner, nullptr);
-    Py_DECREF(value);
-    return value;
-  }
-
-  int64_t integer(PyObject* owner) const {
-    PyObject* value = get_(owner, nullptr);
-    if (!value) return PyErr_Clear(), 0;
-    const int64_t result = PyLong_AsSsize_t(value);
-    Py_DECREF(value);
-    return result;
+  bool is_located() const { return offset_; }
+  Value of(PyObject* owner) const {
+    return *reinterpret_cast<Value*>(reinterpret_cast<char*>(owner) + offset_);
   }
 
  private:
-  getter get_ = nullptr;
+  uint16_t offset_ = 0;
 };
 
 // Which pool a memory object belongs to: its own pool's weak reference or else its type, and its device.
@@ -60,26 +57,37 @@ struct Route {
   PyObject* read_held = nullptr;  // owned; null for memory that has no cache
 };
 
-struct State {
-  PyTypeObject *pointer_type, *pooled_type;
-  Field memory, address, size, device, pool;
-  intptr_t (*current_stream)(int device);
+// What each allocation needs comes first, in two cache lines.
+struct alignas(64) State {
   PyObject* source = nullptr;  // owned; null while recording is off
-
-  RouteKey last_key{nullptr, 0};
-  Route last_route;
-  std::map<RouteKey, Route> routes;  // owns its keys' objects
-
   // While a call is under way, a pool's own counter and the ledger may rightly differ.
   uint64_t calls_begun = 0, calls_ended = 0;
+  PyTypeObject *pointer_type, *pooled_type;
+  intptr_t (*current_stream)(int device);
+  Field<PyObject*> memory, pool;
+  Field<intptr_t> address;
+  Field<Bytes> size;
+  Field<int> device;
+  RouteKey last_key{nullptr, 0};
+  Route last_route;
+
+  std::map<RouteKey, Route>& routes = *new std::map<RouteKey, Route>;  // owns its keys' objects
 };
 
-State& state = *new State;
+State state;
+
+// There is no pooled memory to learn from until the user's code has made some.
+[[gnu::noinline]] void locate_pool_field(PyObject* pooled) noexcept try {
+  nb::error_scope pending_error;
+  state.pool.locate(pooled, nb::getattr(pooled, "pool").ptr());
+} catch (const std::exception&) {
+  state.pooled_type = nullptr;  // its blocks are then recorded as a custom allocator's
+}
 
 RouteKey route_key(PyObject* memory) {
   PyTypeObject* type = Py_TYPE(memory);
-  return {type == state.pooled_type ? state.pool.object(memory) : (PyObject*)type,
-          state.device.integer(memory)};
+  if (type == state.pooled_type && !state.pool.is_located()) locate_pool_field(memory);
+  return {type == state.pooled_type ? state.pool.of(memory) : (PyObject*)type, state.device.of(memory)};
 }
 
 const Route* find_route(RouteKey key) {
@@ -93,11 +101,10 @@ const Route* find_route(RouteKey key) {
 
 // A block from before recording began: its pool's counter is about to drop.
 [[gnu::noinline]] void note_untracked_free(PyObject* memory) {
-  nb::error_scope pending_error;
-  if (Py_TYPE(memory) != state.pooled_type || !state.address.integer(memory)) return;
+  if (Py_TYPE(memory) != state.pooled_type || !state.address.of(memory)) return;
   const Route* route = find_route(route_key(memory));
   if (!route || route->pool < 0) return;
-  const Bytes size = state.size.integer(memory);
+  const Bytes size = state.size.of(memory);
   record([&](Ledger& ledger) { ledger.release_untracked(route->pool, size); });
 }
 
@@ -154,8 +161,8 @@ void watch_frees(nb::type_object memory_type) {
 
 bool note_allocation(PyObject* pointer) {
   if (!PyObject_TypeCheck(pointer, state.pointer_type)) return true;
-  PyObject* memory = state.memory.object(pointer);
-  const Bytes size = memory == Py_None ? 0 : state.size.integer(memory);
+  PyObject* memory = state.memory.of(pointer);
+  const Bytes size = memory == Py_None ? 0 : state.size.of(memory);
   if (size <= 0) return true;
   const RouteKey key = route_key(memory);
   const Route* found = find_route(key);
@@ -175,10 +182,10 @@ bool note_allocation(PyObject* pointer) {
   return true;
 }
 
-[[gnu::noinline]] void note_failure(PyObject* size) {
+[[gnu::noinline]] void note_failure(PyObject* allocator, PyObject* size) {
   nb::error_scope users_error;
   nb::object source = nb::borrow(state.source);
-  Py_XDECREF(PyObject_CallMethod(source.ptr(), "note_failure", "(O)", size));
+  Py_XDECREF(PyObject_CallMethod(source.ptr(), "note_failure", "OO", allocator, size));
 }
 
 struct AllocatorTap {
@@ -192,7 +199,7 @@ PyObject* call_tap(PyObject* self, PyObject* const* args, size_t count, PyObject
   PyObject* pointer = PyObject_Vectorcall(allocator, args, count, keywords);
   if (state.source) {
     if (!pointer && PyVectorcall_NARGS(count) && PyErr_ExceptionMatches(PyExc_MemoryError))
-      note_failure(args[0]);
+      note_failure(allocator, args[0]);
     if (pointer && !note_allocation(pointer)) Py_CLEAR(pointer);
   }
   ++state.calls_ended;
@@ -266,6 +273,21 @@ void reconcile(PoolId pool, nb::handle read_used) {
   record([&](Ledger& ledger) { ledger.reconcile(pool, bytes); });
 }
 
+// The key, address and size of each live block of a pool that this tap feeds. A memory object leaves
+// the ledger before it dies, and cannot do so while this thread has the GIL.
+std::vector<std::tuple<uintptr_t, intptr_t, Bytes>> live_blocks(PoolId pool) {
+  std::vector<std::tuple<uintptr_t, intptr_t, Bytes>> blocks;
+  const auto is_fed = [&](const auto& entry) { return entry.second.pool == pool; };
+  if (std::none_of(state.routes.begin(), state.routes.end(), is_fed)) return blocks;
+  record([&](Ledger& ledger) {
+    ledger.blocks().for_each([&](const Block& block) {
+      if (block.pool == pool)
+        blocks.emplace_back(block.key, state.address.of((PyObject*)block.key), block.size);
+    });
+  });
+  return blocks;
+}
+
 void stop() {
   Py_CLEAR(state.source);
   while (!state.routes.empty()) remove_route(state.routes.begin()->first);
@@ -277,11 +299,15 @@ void start(nb::handle source, nb::handle memory_module, nb::handle stream_getter
              pooled = memory_module.attr("PooledMemory");
   state.pointer_type = reinterpret_cast<PyTypeObject*>(pointer.ptr());
   state.pooled_type = reinterpret_cast<PyTypeObject*>(pooled.ptr());
-  state.memory = {pointer, "mem"};
-  state.address = {base, "ptr"};
-  state.size = {base, "size"};
-  state.device = {base, "device_id"};
-  state.pool = {pooled, "pool"};
+  constexpr int kAddress = 0x7A000000, kSize = 0x7B000000, kDevice = 0x7C000000;
+  nb::object sample = base();
+  sample.attr("ptr") = kAddress;
+  sample.attr("size") = kSize;
+  sample.attr("device_id") = kDevice;
+  state.address.locate(sample, kAddress);
+  state.size.locate(sample, kSize);
+  state.device.locate(sample, kDevice);
+  state.memory.locate(pointer(sample, 0), sample.ptr());
   void* getter = PyCapsule_GetPointer(stream_getter.ptr(), "intptr_t (int)");
   if (!getter) throw nb::python_error();
   state.current_stream = reinterpret_cast<intptr_t (*)(int)>(getter);
@@ -298,6 +324,7 @@ void bind_cupy_tap(nb::module_& module) {
   module.def("watch_cupy_frees", watch_frees);
   module.def("set_cupy_route", set_route, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
   module.def("remove_cupy_route", [](nb::handle owner, int device) { remove_route({owner.ptr(), device}); });
+  module.def("cupy_blocks", live_blocks);
   module.def("reconcile_cupy", reconcile);
   module.def("cupy_calls_under_way", [] { return state.calls_begun - state.calls_ended; });
 }

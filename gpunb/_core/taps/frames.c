@@ -6,6 +6,7 @@
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
 #else
+#include <internal/pycore_code.h>
 #include <internal/pycore_frame.h>
 #endif
 
@@ -13,28 +14,31 @@
 #error "gpunb needs a Python with the GIL"
 #endif
 
-static GpunbFrame first_complete(_PyInterpreterFrame* frame) {
-  while (frame && _PyFrame_IsIncomplete(frame)) frame = frame->previous;
-  if (!frame) return (GpunbFrame){NULL, NULL};
+GpunbFrame* gpunb_calling_frame(GpunbFrame* callee) { return callee->previous; }
+
+int gpunb_instruction(GpunbFrame* frame) { return _PyInterpreterFrame_LASTI(frame); }
+
 #if PY_VERSION_HEX >= 0x030D0000
-  return (GpunbFrame){frame, _PyFrame_GetCode(frame)};
+GpunbFrame* gpunb_innermost_frame(PyThreadState* thread) { return thread->current_frame; }
+const void* gpunb_instruction_address(GpunbFrame* frame) { return frame->instr_ptr; }
+PyCodeObject* gpunb_code(GpunbFrame* frame) {
+  return _PyFrame_IsIncomplete(frame) ? NULL : _PyFrame_GetCode(frame);
+}
 #else
-  return (GpunbFrame){frame, frame->f_code};
+GpunbFrame* gpunb_innermost_frame(PyThreadState* thread) { return thread->cframe->current_frame; }
+const void* gpunb_instruction_address(GpunbFrame* frame) { return frame->prev_instr; }
+PyCodeObject* gpunb_code(GpunbFrame* frame) { return _PyFrame_IsIncomplete(frame) ? NULL : frame->f_code; }
 #endif
-}
 
-GpunbFrame gpunb_innermost_frame(PyThreadState* thread) {
-#if PY_VERSION_HEX >= 0x030D0000
-  return first_complete(thread->current_frame);
+#if PY_VERSION_HEX >= 0x030C0000
+PyObject* gpunb_frame_variable(PyFrameObject* frame, PyObject* name) { return PyFrame_GetVar(frame, name); }
 #else
-  return first_complete(thread->cframe->current_frame);
+PyObject* gpunb_frame_variable(PyFrameObject* frame, PyObject* name) {
+  PyCodeObject* code = frame->f_frame->f_code;
+  const Py_ssize_t index = PySequence_Index(code->co_localsplusnames, name);
+  if (index < 0) return NULL;
+  PyObject* value = frame->f_frame->localsplus[index];
+  const int is_cell = _PyLocals_GetKind(code->co_localspluskinds, index) & (CO_FAST_CELL | CO_FAST_FREE);
+  return Py_XNewRef(value && is_cell && PyCell_Check(value) ? PyCell_GET(value) : value);
+}
 #endif
-}
-
-GpunbFrame gpunb_calling_frame(GpunbFrame callee) {
-  return first_complete(((_PyInterpreterFrame*)callee.frame)->previous);
-}
-
-int gpunb_instruction(GpunbFrame frame) {
-  return _PyInterpreterFrame_LASTI((_PyInterpreterFrame*)frame.frame);
-}

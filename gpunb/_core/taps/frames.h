@@ -9,17 +9,21 @@
 extern "C" {
 #endif
 
-typedef struct {
-  void* frame;
-  PyCodeObject* code;  // borrowed
-} GpunbFrame;
+typedef struct _PyInterpreterFrame GpunbFrame;
 
-// Both give a null `frame` at the end of the stack.
-GpunbFrame gpunb_innermost_frame(PyThreadState* thread);
-GpunbFrame gpunb_calling_frame(GpunbFrame callee);
+// Both give null at the end of the stack.
+GpunbFrame* gpunb_innermost_frame(PyThreadState* thread);
+GpunbFrame* gpunb_calling_frame(GpunbFrame* callee);
 
-// The index, in code units, of the instruction that is running.
-int gpunb_instruction(GpunbFrame frame);
+// The address of the running instruction, which tells it from all others while its code lives.
+const void* gpunb_instruction_address(GpunbFrame* frame);
+// That instruction's index, in code units.
+int gpunb_instruction(GpunbFrame* frame);
+// Borrowed. Null for the interpreter's own frames, and for one that has not started.
+PyCodeObject* gpunb_code(GpunbFrame* frame);
+
+// A new reference to a variable's value, or null. Unlike `f_locals`, it leaves no copy in the frame.
+PyObject* gpunb_frame_variable(PyFrameObject* frame, PyObject* name);
 
 #ifdef __cplusplus
 }

@@ -98,8 +98,14 @@ PyDataMemAllocator& allocator_under_numpy_tap() {
   return static_cast<Tap*>(handler->allocator.ctx)->previous;
 }
 
+bool is_numpy_array(PyObject* object) { return PyArray_API && PyArray_Check(object); }
+
 void bind_numpy_tap(nb::module_& module) {
   module.def("tap_numpy", start);
+  module.def("numpy_address", [](nb::handle array) {
+    if (!is_numpy_array(array.ptr())) throw nb::type_error("not a NumPy array");
+    return uintptr_t(PyArray_DATA(reinterpret_cast<PyArrayObject*>(array.ptr())));
+  });
   module.def("untap_numpy", [] { numpy_pool = kOff; });
 }
 

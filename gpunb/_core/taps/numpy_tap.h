@@ -11,4 +11,7 @@ namespace gpunb {
 // What the tap on NumPy's default handler forwards to. It puts the tap in place, and needs the GIL.
 PyDataMemAllocator& allocator_under_numpy_tap();
 
+// False for everything until NumPy has been tapped.
+bool is_numpy_array(PyObject* object);
+
 }  // namespace gpunb

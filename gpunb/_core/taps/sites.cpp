@@ -24,9 +24,18 @@ enum class Owner { kUser, kLibrary, kHidden };
 // Hangs off a code object, and dies with it.
 struct CodeNotes {
   Owner owner;
-  std::vector<SiteId> sites;                             // by instruction, for sites with no parent
-  std::map<std::pair<SiteId, int>, SiteId> subordinate;  // by parent and instruction
+  std::map<std::pair<SiteId, int>, SiteId> sites;  // by parent and instruction
 };
+
+// What is known of an instruction. A kernel launch between two allocations empties the processor's
+// caches, so the usual case must touch little: a frame, and one of these.
+struct Recent {
+  const void* instruction;
+  SiteId site;     // kNotUsers for a line that is not the user's
+  uint32_t epoch;  // a code object's death starts a new one, as its addresses may be reused
+};
+
+constexpr SiteId kNotUsers = -1;
 
 struct StoredSite {
   SiteId parent;
@@ -47,6 +56,8 @@ struct Tables {
 Tables& tables = *new Tables;
 Py_ssize_t notes_index = -1;
 int frames_wanted = 0;
+uint32_t epoch = 1;
+std::array<Recent, 1024> recent;
 
 // Keeps an exception that is on its way out of the user's code from being replaced or cleared.
 class ErrorStash {
@@ -69,6 +80,10 @@ std::string utf8(PyObject* text) {
 Owner owner_of(const std::string& file) {
   auto starts_with = [&](const std::string& prefix) { return file.compare(0, prefix.size(), prefix) == 0; };
   if (starts_with(tables.own) || starts_with("<frozen importlib")) return Owner::kHidden;
+  // Cython adds frames to tracebacks, under paths relative to where the library was built.
+  if (file[0] != '/' &&
+      (file.find(".pyx") != file.npos || file.find(".pxi") != file.npos || file.find(".pxd") != file.npos))
+    return Owner::kLibrary;
   const bool installed =
       file.find("/site-packages/") != file.npos || file.find("/dist-packages/") != file.npos;
   return installed || std::any_of(tables.libraries.begin(), tables.libraries.end(), starts_with)
@@ -101,39 +116,55 @@ CodeNotes& notes_of(PyCodeObject* code) {
   return tables.ids[{parent, stored_file, line}] = tables.sites.size() - 1;
 }
 
-SiteId site_of(GpunbFrame frame, CodeNotes& notes) {
-  constexpr SiteId kNotLookedUp = -1;
-  const size_t instruction = std::max(gpunb_instruction(frame), 0);
-  if (instruction >= notes.sites.size()) notes.sites.resize(instruction + 1, kNotLookedUp);
-  SiteId& site = notes.sites[instruction];
-  if (site == kNotLookedUp) site = intern(kUnknownSite, frame.code, instruction);
+SiteId site_of(GpunbFrame* frame, SiteId parent) {
+  PyCodeObject* code = gpunb_code(frame);
+  if (!code) return parent;
+  const int instruction = gpunb_instruction(frame);
+  auto [entry, is_new] = notes_of(code).sites.try_emplace({parent, instruction}, parent);
+  if (is_new) entry->second = intern(parent, code, instruction);
+  return entry->second;
+}
+
+Owner owner_of(GpunbFrame* frame) {
+  PyCodeObject* code = gpunb_code(frame);
+  return code ? notes_of(code).owner : Owner::kHidden;
+}
+
+[[gnu::noinline]] SiteId look_up(GpunbFrame* frame, Recent& entry) {
+  if (!gpunb_code(frame)) return kNotUsers;
+  const SiteId site = owner_of(frame) == Owner::kUser ? site_of(frame, kUnknownSite) : kNotUsers;
+  entry = {gpunb_instruction_address(frame), site, epoch};
   return site;
 }
 
+SiteId users_site(GpunbFrame* frame) {
+  const void* instruction = gpunb_instruction_address(frame);
+  Recent& entry = recent[uintptr_t(instruction) * 0x9E3779B97F4A7C15 >> 54];
+  return entry.instruction == instruction && entry.epoch == epoch ? entry.site : look_up(frame, entry);
+}
+
 // Extends `site`, the line of the frame `user`, by the library frames that it has called.
-[[gnu::noinline]] SiteId descend(SiteId site, GpunbFrame innermost, GpunbFrame user) {
-  std::array<GpunbFrame, kMaxDepth> outermost;
+[[gnu::noinline]] SiteId descend(SiteId site, GpunbFrame* innermost, GpunbFrame* user) {
+  std::array<GpunbFrame*, kMaxDepth> outermost;
   size_t depth = 0;
-  for (GpunbFrame frame = innermost; frame.frame != user.frame; frame = gpunb_calling_frame(frame)) {
-    if (notes_of(frame.code).owner == Owner::kLibrary) outermost[depth++ % kMaxDepth] = frame;
+  for (GpunbFrame* frame = innermost; frame != user; frame = gpunb_calling_frame(frame)) {
+    if (owner_of(frame) == Owner::kLibrary) outermost[depth++ % kMaxDepth] = frame;
   }
   for (size_t step = 1; step <= std::min(depth, kMaxDepth); ++step) {
-    const GpunbFrame frame = outermost[(depth - step) % kMaxDepth];
-    const int instruction = gpunb_instruction(frame);
-    auto [entry, is_new] = notes_of(frame.code).subordinate.try_emplace({site, instruction}, site);
-    if (is_new) entry->second = intern(site, frame.code, instruction);
-    site = entry->second;
+    site = site_of(outermost[(depth - step) % kMaxDepth], site);
   }
   return site;
+}
+
+void forget_notes(void* notes) {
+  if (notes && ++epoch == 0) recent = {};
+  delete static_cast<CodeNotes*>(notes);
 }
 
 }  // namespace
 
 void configure(std::vector<std::string> libraries, std::string own) {
-  if (notes_index < 0) {
-    notes_index =
-        PyUnstable_Eval_RequestCodeExtraIndex([](void* notes) { delete static_cast<CodeNotes*>(notes); });
-  }
+  if (notes_index < 0) notes_index = PyUnstable_Eval_RequestCodeExtraIndex(forget_notes);
   tables.libraries = std::move(libraries);
   tables.own = std::move(own);
 }
@@ -142,17 +173,18 @@ void want_frames(int change) { frames_wanted += change; }
 
 SiteId current(PyThreadState* thread) noexcept try {
   if (notes_index < 0) return kUnknownSite;
-  const GpunbFrame innermost = gpunb_innermost_frame(thread);
-  for (GpunbFrame frame = innermost; frame.frame; frame = gpunb_calling_frame(frame)) {
-    CodeNotes& notes = notes_of(frame.code);
-    if (notes.owner != Owner::kUser) continue;
-    const SiteId site = site_of(frame, notes);
-    return frames_wanted && site && frame.frame != innermost.frame ? descend(site, innermost, frame) : site;
+  GpunbFrame* const innermost = gpunb_innermost_frame(thread);
+  for (GpunbFrame* frame = innermost; frame; frame = gpunb_calling_frame(frame)) {
+    const SiteId site = users_site(frame);
+    if (site != kNotUsers)
+      return frames_wanted && site && frame != innermost ? descend(site, innermost, frame) : site;
   }
-  return innermost.frame ? site_of(innermost, notes_of(innermost.code)) : kUnknownSite;
+  return innermost ? site_of(innermost, kUnknownSite) : kUnknownSite;
 } catch (const std::bad_alloc&) {
   return kUnknownSite;
 }
+
+bool is_users(const std::string& file) { return owner_of(file) == Owner::kUser; }
 
 Site describe(SiteId id) {
   const StoredSite& site = tables.sites.at(id);

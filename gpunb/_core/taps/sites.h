@@ -33,6 +33,8 @@ void want_frames(int change);
 // The innermost line outside libraries or, if the thread has none, its innermost line.
 SiteId current(PyThreadState* thread) noexcept;
 
+bool is_users(const std::string& file);
+
 Site describe(SiteId site);
 
 }  // namespace gpunb::sites

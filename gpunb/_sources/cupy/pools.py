@@ -7,9 +7,11 @@ from typing import Any
 
 from cupy.cuda import memory, runtime
 
+from gpunb._core import native
 from gpunb._devices import driver
 from gpunb._reports.devices import ordinal
-from gpunb._sources.base import PoolProbe
+from gpunb._sources.base import PoolProbe, SegmentLayout
+from gpunb._sources.cupy import segments
 
 _NO_LIMIT = 2**64 - 1
 
@@ -43,7 +45,7 @@ class CountedProbe(PoolProbe):
         raise NotImplementedError
 
     def release_cache(self) -> None:
-        """Called with the pool's device current."""
+        """Called with the pool's device current and idle."""
         raise NotImplementedError
 
 
@@ -75,6 +77,14 @@ class MemoryPoolProbe(CountedProbe):
     def is_gone(self) -> bool:
         return not self._alive()
 
+    def segments(self) -> list[SegmentLayout]:
+        return segments.read_layout(self._alive(), native.cupy_blocks(self.id))
+
+    def largest_free_block(self) -> int:
+        return max(
+            (chunk.size for pool in self._alive() for _, chunk in segments.free_chunks(pool)), default=0
+        )
+
     def release_cache(self) -> None:
         for pool in self._alive():
             pool.free_all_blocks()
@@ -98,6 +108,4 @@ class AsyncPoolProbe(CountedProbe):
         return None if threshold in (0, _NO_LIMIT) else threshold
 
     def release_cache(self) -> None:
-        # The driver trims only what it has seen freed.
-        runtime.deviceSynchronize()
         runtime.memPoolTrimTo(self._handle(), 0)

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import cupy
@@ -13,7 +13,8 @@ from gpunb import _faults
 from gpunb._core import native
 from gpunb._devices import driver
 from gpunb._reports.devices import PINNED, cuda, ordinal
-from gpunb._sources.base import Books, PoolProbe, Source, fault_name
+from gpunb._sources.base import BlockId, Books, LibraryCache, PoolProbe, Shortage, Source, fault_name
+from gpunb._sources.cupy import objects
 from gpunb._sources.cupy.allocators import AllocatorTaps
 from gpunb._sources.cupy.pinned import PinnedMemoryTap
 from gpunb._sources.cupy.pools import AsyncPoolProbe, CountedProbe, MemoryPoolProbe, device_pools, is_managed
@@ -27,6 +28,9 @@ _UNPOOLED_NAMES = {"Memory": "no pool", "ManagedMemory": "managed", "SystemMemor
 
 class CupySource(Source):
     """A route leads from a block's *owner* (its pool's weak reference, or else its type) to a probe."""
+
+    array_types = (cupy.ndarray,)
+    owner_types = (memory.BaseMemory, cupy.cuda.PinnedMemoryPointer)
 
     def __init__(self, books: Books) -> None:
         super().__init__(books)
@@ -56,6 +60,9 @@ class CupySource(Source):
 
     def release_caches(self) -> dict[str, str]:
         errors: dict[str, str] = {}
+        for device, plans in objects.own_plan_caches().items():
+            if plans.get_curr_size() and (error := _run_on(device, plans.clear)):
+                errors[cuda(device)] = error
         cards = [number for device in self.books.devices if (number := ordinal(device)) is not None]
         for probe in self._counted_probes():
             if probe.held() and (error := _run_on(ordinal(probe.device) or 0, probe.release_cache)):
@@ -65,6 +72,15 @@ class CupySource(Source):
             if error := _run_on(any_in_use, self._pinned.release_cache):
                 errors[PINNED] = error
         return errors
+
+    def block_of(self, owner: Any) -> BlockId | None:
+        return objects.block_of(owner, self.books.ledger)
+
+    def library_caches(self, candidates: Sequence[Any], /) -> Iterable[LibraryCache]:
+        return objects.plan_caches(candidates)
+
+    def read_error(self, error: BaseException) -> Shortage | None:
+        return objects.read_error(error)
 
     def add_route(self, block: Any, owner: Any) -> None:
         """Called by the tap, for a block that has just been allocated from an owner it does not know."""
@@ -79,9 +95,17 @@ class CupySource(Source):
             native.watch_cupy_frees(built_in)
             self._route(owner, block.device_id, just_allocated=block.size)
 
-    def note_failure(self, size: int) -> None:
+    def note_failure(self, allocator: Any, size: int) -> None:
+        """Called by the tap, for a request that ran out of memory."""
         with _faults.contained(_PART):
-            self.books.note_failure(cuda(runtime.getDevice()), int(size), native.current_site())
+            device, pool = runtime.getDevice(), getattr(allocator, "__self__", None)
+            owner: Any = memory.MemoryAsync if isinstance(pool, memory.MemoryAsyncPool) else None
+            if isinstance(pool, memory.MemoryPool) and device in device_pools(pool):
+                owner = weakref.ref(device_pools(pool)[device])
+            probe = self._route(owner, device) if owner else None
+            self.books.note_failure(
+                cuda(device), int(size), native.current_site(), probe.id if probe else None
+            )
 
     def _counted_probes(self) -> list[CountedProbe]:
         return [probe for probe in list(self._probes.values()) if isinstance(probe, CountedProbe)]
@@ -104,11 +128,11 @@ class CupySource(Source):
             elif device_pool.get_limit() and driver.has_context(device):
                 self._route(weakref.ref(device_pool), device)
 
-    def _route(self, owner: Any, device: int, just_allocated: int | None = 0) -> None:
+    def _route(self, owner: Any, device: int, just_allocated: int | None = 0) -> PoolProbe:
         """Memory that the owner had handed out already is its baseline, unless ``just_allocated`` is None."""
         with self.books.lock:
             if (id(owner), device) in self._routes:
-                return
+                return self._routes[id(owner), device][1]
             self._forget_dead_pools()
             probe = self._probe_for(owner, device)
             if probe.id < 0:
@@ -124,6 +148,7 @@ class CupySource(Source):
             native.set_cupy_route(
                 owner, device, probe.id, probe.held if isinstance(probe, CountedProbe) else None
             )
+            return probe
 
     def _probe_for(self, owner: Any, device: int) -> PoolProbe:
         probe: PoolProbe
@@ -170,6 +195,8 @@ def _run_on(device: int, work: Callable[[], None]) -> str | None:
     def run() -> None:
         try:
             runtime.setDevice(device)
+            # On a lost context this fails once, where each free would print an error of its own.
+            runtime.deviceSynchronize()
             work()
         except Exception as error:
             errors.append(str(error))

@@ -1,0 +1,37 @@
+"""How long `%gpumem who` takes in a large heap: `python benchmarks/holders.py`."""
+
+import gc
+import time
+
+import matplotlib.pyplot  # noqa: F401
+import numpy
+import pandas  # noqa: F401
+from tabulate import tabulate
+
+import gpunb
+
+
+class Record:
+    def __init__(self, number):
+        self.number = number
+
+
+def seconds(work):
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+if __name__ == "__main__":
+    gpunb.start()
+    rows = []
+    for scale in (1, 10):
+        others = [Record(n) if n % 2 else [n] for n in range(1_000_000 * scale)]
+        arrays = {group: [Record(numpy.empty(100)) for _ in range(100)] for group in range(100 * scale)}
+        assert gpunb.holders()[0].count == 10_000 * scale
+        who, collection = seconds(gpunb.holders), seconds(gc.collect)
+        rows.append([f"{10_000 * scale:,}", f"{len(others):,}", f"{who:.2f} s", f"{who / collection:.1f}x"])
+    print(tabulate(rows, ["arrays", "other objects", "holders()", "over gc.collect()"]))

@@ -1,0 +1,115 @@
+"""The objects from which blocks can be reached, and what dropping references to them would free."""
+
+import gc
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from gpunb._core import native
+from gpunb._sources.base import BlockId, Source
+
+#: Containers and instances; numbers and strings do not count.
+MAX_OBJECTS = 30_000_000
+#: Objects visited while working out the rows, which may be many times over.
+MAX_STEPS = 20_000_000
+
+
+class TooManySteps(Exception):
+    pass
+
+
+class Reference(NamedTuple):
+    #: None for a namespace, or a running frame.
+    holder: int | None
+    target: int
+
+
+class HeapGraph:
+    """Nodes are indexes into ``objects``."""
+
+    def __init__(self, sources: Sequence[Source], barriers: list[Any], extra: list[Any]) -> None:
+        """No path leads through ``barriers``. ``extra`` are objects that the collector may not know of."""
+        owner_types = [kind for source in sources for kind in source.owner_types]
+        self.objects, self.successors, self._outside, self.is_complete = native.walk_heap(
+            gc.get_objects(), extra, barriers, owner_types, MAX_OBJECTS
+        )
+        self._nodes = {id(each): node for node, each in enumerate(self.objects)}
+        self._steps = 0
+        self.block_at = self._find_blocks(sources)
+
+        live = self.reach(node for node, count in enumerate(self._outside) if count)
+        #: What only the garbage collector has yet to free.
+        self.garbage = [node for node in range(len(self.objects)) if node not in live]
+        self._referrers = list(self._outside)
+        for node in live:
+            for target in self.successors[node]:
+                self._referrers[target] += 1
+        self._live_owners = Counter(block.key for node, block in self.block_at.items() if node in live)
+
+    def _find_blocks(self, sources: Sequence[Source]) -> dict[int, BlockId]:
+        blocks = {}
+        for source in sources:
+            for node, each in enumerate(self.objects):
+                if issubclass(type(each), source.owner_types) and (block := source.block_of(each)):
+                    blocks[node] = block
+        return blocks
+
+    def node_of(self, value: object) -> int | None:
+        return self._nodes.get(id(value))
+
+    def reach(self, starts: Iterable[int]) -> dict[int, int | None]:
+        """Each node that can be reached, nearest first, with the one before it on a shortest path."""
+        parents: dict[int, int | None] = dict.fromkeys(starts)
+        queue = list(parents)
+        for node in queue:
+            for target in self.successors[node]:
+                if target not in parents:
+                    parents[target] = node
+                    queue.append(target)
+        self._steps += len(queue)
+        if self._steps > MAX_STEPS:
+            raise TooManySteps
+        return parents
+
+    def blocks_among(self, nodes: Iterable[int]) -> dict[int, BlockId]:
+        """By key."""
+        return {block.key: block for node in nodes if (block := self.block_at.get(node))}
+
+    def blocks_reached(self, starts: Iterable[int]) -> dict[int, BlockId]:
+        return self.blocks_among(self.reach(starts))
+
+    def garbage_blocks(self) -> dict[int, BlockId]:
+        return {
+            key: block for key, block in self.blocks_among(self.garbage).items() if not self._live_owners[key]
+        }
+
+    def freed_by(self, dropped: Sequence[Reference]) -> dict[int, BlockId]:
+        """The blocks that would go, once garbage was collected, if these references went.
+
+        Only what they lead to can change. Of that, a node stays if something else refers to it, and
+        keeps all that it leads to.
+        """
+        affected = self.reach(reference.target for reference in dropped)
+        edges = {node: self.successors[node] for node in affected}
+        accounted = Counter(target for targets in edges.values() for target in targets)
+        cuts: dict[int, Counter[int]] = {}
+        for holder, target in dropped:
+            if holder is not None and holder in affected:
+                cuts.setdefault(holder, Counter())[target] += 1
+            else:
+                accounted[target] += 1
+        for holder, cut in cuts.items():
+            edges[holder] = list(Counter(edges[holder]) - cut)
+        queue = [node for node in affected if self._referrers[node] > accounted[node]]
+        staying = set(queue)
+        for node in queue:
+            reached = set(edges[node]) - staying
+            staying |= reached
+            queue += reached
+        going = [node for node in affected if node not in staying and node in self.block_at]
+        owners = Counter(self.block_at[node].key for node in going)
+        return {
+            key: block
+            for key, block in self.blocks_among(going).items()
+            if owners[key] >= self._live_owners[key]
+        }

@@ -1,0 +1,142 @@
+"""``holders()``: a census of the heap, joined with what the ledger knows of each block."""
+
+import dataclasses
+import os
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpunb._devices.processes import other_processes
+from gpunb._explain.heap.census import Blocks, Census, Finding, take_census
+from gpunb._record import places, recorder
+from gpunb._record.recorder import Recorder
+from gpunb._reports.devices import display_order
+from gpunb._reports.holders import Coverage, Holder, Holders, Orphan, SharedHold
+from gpunb._reports.profile import Place
+from gpunb._sources.base import BlockId
+
+MAX_ORPHANS = 10
+
+
+class Birth(NamedTuple):
+    """Where a block came from."""
+
+    #: The user's line.
+    site: int
+    cell: int
+    thread: int
+
+
+class Inventory:
+    def __init__(self, recording: Recorder, only_hidden: bool = False) -> None:
+        recording.reconcile()
+        self._recording = recording
+        self._thread_names = {thread.native_id: thread.name for thread in threading.enumerate()}
+        self._births: dict[int, tuple[int, Birth | None]] = {}
+        self._places: dict[Birth, Place] = {}
+        self.census: Census = take_census(recording.sources.values(), only_hidden)
+
+    def look_up(self, block: BlockId) -> tuple[int, Birth | None]:
+        """Its size as the pool counts it, and its birth unless that was before recording."""
+        if block.key not in self._births:
+            self._births[block.key] = block.size, None
+            if entry := self._recording.books.ledger.find_block(block.key):
+                _, size, site, cell, thread, _ = entry
+                self._births[block.key] = size, Birth(places.users_site(site), cell, thread)
+        return self._births[block.key]
+
+    def sizes(self, blocks: Blocks) -> Counter[str]:
+        """By device."""
+        sizes: Counter[str] = Counter()
+        for block in blocks.values():
+            sizes[block.device] += self.look_up(block)[0]
+        return sizes
+
+    def place(self, birth: Birth) -> Place:
+        if birth not in self._places:
+            self._places[birth] = places.place_in_cell(birth.site, birth.cell)
+        return self._places[birth]
+
+    def rows(self) -> list[Holder]:
+        rows = [row for finding in self.census.findings for row in self.rows_of(finding)]
+        return sorted(rows, key=lambda row: (-row.bytes, -row.frees, row.hidden, len(row.name)))
+
+    def rows_of(self, finding: Finding) -> Iterator[Holder]:
+        """One for each device."""
+        by_device: dict[str, list[BlockId]] = defaultdict(list)
+        for block in finding.reaches.values():
+            by_device[block.device].append(block)
+        frees = self.sizes(finding.frees)
+        for device, blocks in by_device.items():
+            by_birth: dict[Birth | None, int] = {}
+            for size, birth in map(self.look_up, blocks):
+                by_birth[birth] = by_birth.get(birth, 0) + size
+            birth, total = max(by_birth, key=by_birth.__getitem__), sum(by_birth.values())
+            row = Holder(
+                finding.name,
+                device,
+                total,
+                frees[device],
+                finding.kind,
+                len(blocks),
+                finding.shape,
+                finding.dtype,
+                self.place(birth) if birth and birth.site else None,
+                self._thread_name(birth.thread) if birth else None,
+                finding.note,
+            )
+            if finding.own_bytes is not None and len(blocks) == 1 and finding.own_bytes * 2 + 1024 <= total:
+                row = dataclasses.replace(
+                    row, note="; ".join(filter(None, [row.note, "a view, which holds its whole block"]))
+                )
+            yield row
+
+    def freed_by_collect(self, hidden: bool) -> Blocks:
+        freed = dict(self.census.freed_by_hidden) if hidden else {}
+        for finding in self.census.findings:
+            if finding.kind in ("garbage", "cache") and finding.is_releasable:
+                freed |= finding.frees
+        return freed
+
+    def shared(self) -> Iterator[SharedHold]:
+        for variables, needs_hidden, frees in self.census.sharings:
+            for device, size in self.sizes(frees).items():
+                yield SharedHold(variables, needs_hidden, device, size)
+
+    def coverage(self) -> Iterator[Coverage]:
+        books = self._recording.books
+        unclaimed: dict[str, Counter[Birth]] = defaultdict(Counter)
+        for pool, site, cell, thread, size, _ in books.ledger.block_totals():
+            unclaimed[books.pools[pool].device][Birth(places.users_site(site), cell, thread)] += size
+        older: Counter[str] = Counter()
+        for pool_probe in books.pools:
+            older[pool_probe.device] += books.ledger.usage(pool_probe.id)[0]
+        older.subtract({device: births.total() for device, births in unclaimed.items()})
+        for block in self.census.found.values():
+            size, birth = self.look_up(block)
+            if birth:
+                unclaimed[block.device][birth] -= size
+            elif block.is_counted:
+                older[block.device] -= size
+        found = self.sizes(self.census.found)
+        for device in sorted({*found, *older}, key=display_order):
+            orphans = +unclaimed[device]
+            largest = tuple(
+                Orphan(self.place(birth), self._thread_name(birth.thread), size)
+                for birth, size in orphans.most_common(MAX_ORPHANS)
+            )
+            if found[device] or orphans or older[device] > 0:
+                yield Coverage(device, found[device], orphans.total(), max(older[device], 0), largest)
+
+    def _thread_name(self, native_id: int) -> str | None:
+        if native_id == os.getpid():
+            return None
+        return self._thread_names.get(native_id) or f"thread {native_id}, which has ended"
+
+
+def find_holders() -> Holders:
+    with recorder.borrowed() as recording:
+        inventory = Inventory(recording)
+        rows, shared, coverage = inventory.rows(), tuple(inventory.shared()), tuple(inventory.coverage())
+    return Holders(tuple(rows), shared, coverage, tuple(other_processes()), inventory.census.partial)

@@ -1,0 +1,253 @@
+"""Explains an out-of-memory error. It allocates nothing on any device."""
+
+import resource
+import sys
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import psutil
+
+from gpunb._core import native
+from gpunb._devices import driver
+from gpunb._devices.processes import other_processes
+from gpunb._devices.usage import read_devices
+from gpunb._explain.heap import frames
+from gpunb._explain.holders import Inventory
+from gpunb._record import places, recorder
+from gpunb._record.recorder import Recorder
+from gpunb._reports.devices import HOST, PINNED, cuda, ordinal
+from gpunb._reports.holders import Cause, OutOfMemory
+from gpunb._reports.profile import Place
+from gpunb._sources.base import FailedRequest, Shortage
+
+MAX_HOLDERS = 20
+#: Pools round requests, so an error and the ledger may differ by this much.
+_ROUNDING = 2 << 20
+
+
+class Incident(NamedTuple):
+    """What an error says, without the error, which would keep its frames alive."""
+
+    error_id: int
+    shortage: Shortage
+    origin: Place | None
+
+    @property
+    def fingerprint(self) -> object:
+        return self.error_id, self.shortage, self.origin and (self.origin.file, self.origin.line)
+
+
+class _Explained(NamedTuple):
+    time: float
+    report: OutOfMemory
+
+
+_latest: _Explained | None = None
+_explained: deque[object] = deque(maxlen=100)
+
+
+@dataclass
+class _Room:
+    """A device at the moment of the failure."""
+
+    capacity: int | None
+    is_limited: bool
+    free: int | None
+    used: int
+    cached: int
+    cached_elsewhere: int
+    other_processes: int
+
+
+def last_oom() -> OutOfMemory | None:
+    """Of the error being handled or else the last one, if memory was its cause; or the last one explained."""
+    with recorder.borrowed() as recording:
+        incident = read_incident(recording, sys.exception()) or read_incident(
+            recording, getattr(sys, "last_value", None)
+        )
+        caught = recording.books.failures[-1] if recording.books.failures else None
+        if incident and incident.fingerprint not in _explained:
+            return explain(recording, incident)
+        if caught and (_latest is None or caught.time > _latest.time):
+            origin = places.place_of(places.users_site(caught.site)) if caught.site else None
+            return explain(recording, Incident(0, Shortage(caught.device, caught.requested), origin))
+    return _latest.report if _latest else None
+
+
+def read_incident(recording: Recorder, error: BaseException | None) -> Incident | None:
+    """None unless the error, or one chained to it, is about memory."""
+    chain = [] if error is None else frames.chained_errors(error)
+    # The innermost is the cause; outer ones may only repeat it.
+    for each in reversed(chain):
+        shortage = next(
+            filter(None, (source.read_error(each) for source in recording.sources.values())), None
+        )
+        if shortage is None and isinstance(each, MemoryError):
+            shortage = Shortage(HOST if type(each) is MemoryError else None, None)
+        if shortage is not None:
+            return Incident(id(each), shortage, _users_line(chain, each))
+    return None
+
+
+def explain(recording: Recorder, incident: Incident, since: float = 0.0) -> OutOfMemory:
+    """The error was raised after ``since``. No caller may still hold it, or its arrays would seem in use."""
+    global _latest
+    shortage = incident.shortage
+    failure = _matching_failure(recording, shortage, since)
+    if failure is None:
+        recording.books.note_failure(shortage.device or _likeliest_card(recording), shortage.requested)
+        failure = recording.books.failures[-1]
+    _latest = _Explained(time.monotonic(), _investigate(recording, shortage, failure, incident.origin))
+    _explained.append(incident.fingerprint)
+    return _latest.report
+
+
+def _users_line(chain: Iterable[BaseException], cause: BaseException) -> Place | None:
+    """The innermost line of the user's. An error from another thread may have it only further out."""
+    for error in (cause, *chain):
+        for entry in reversed(list(frames.traceback_entries(error))):
+            code = entry.tb_frame.f_code
+            if native.is_users_file(code.co_filename):
+                return places.place(code.co_filename, entry.tb_lineno, code.co_qualname)
+    return None
+
+
+def _matching_failure(recording: Recorder, shortage: Shortage, since: float) -> FailedRequest | None:
+    for failure in reversed(recording.books.failures):
+        # One that has been explained belongs to an earlier error.
+        if failure.time < max(since, _latest.time if _latest else 0):
+            break
+        if shortage.requested is None or failure.requested is None:
+            return failure if shortage.device in (None, failure.device) else None
+        if (
+            shortage.device in (None, failure.device)
+            and abs(failure.requested - shortage.requested) < _ROUNDING
+        ):
+            return failure
+    return None
+
+
+def _likeliest_card(recording: Recorder) -> str:
+    """For an error that does not name its device: the one whose pools hold the most."""
+    books = recording.books
+    held = {
+        device: sum(sum(books.ledger.usage(pool.id)[:2]) for pool in books.pools_on(device))
+        for device in books.devices
+        if ordinal(device) is not None
+    }
+    return max(held, key=held.__getitem__, default=cuda([*driver.devices_with_context(), 0][0]))
+
+
+def _investigate(
+    recording: Recorder, shortage: Shortage, failure: FailedRequest, origin: Place | None
+) -> OutOfMemory:
+    device, requested = failure.device, shortage.requested or failure.requested
+    inventory = Inventory(recording)
+    room = _measure_room(recording, failure, shortage.limit)
+    rows = [row for row in inventory.rows() if row.device == device]
+    hidden = inventory.sizes(inventory.freed_by_collect(hidden=True))[device]
+    # What the failed code itself held is no waste: running it again needs that again.
+    working = {key for each in inventory.census.findings if each.kind == "traceback" for key in each.frees}
+    waste = inventory.sizes(
+        {k: b for k, b in inventory.freed_by_collect(hidden=True).items() if k not in working}
+    )
+    shortfall = None
+    if requested is not None and room.free is not None:
+        shortfall = max(requested - room.free - room.cached - room.cached_elsewhere - waste[device], 0)
+    return OutOfMemory(
+        requested=requested,
+        device=device,
+        cause=_judge(requested, room),
+        holders=tuple(rows[:MAX_HOLDERS]),
+        origin=origin,
+        capacity=room.capacity,
+        is_limited=room.is_limited,
+        free=room.free,
+        used=room.used,
+        cached=room.cached,
+        largest_free_block=failure.largest_free_block,
+        cached_elsewhere=room.cached_elsewhere,
+        processes=() if room.is_limited else tuple(p for p in other_processes() if p.device == device),
+        hidden=hidden,
+        hidden_names=tuple(inventory.census.hidden_names),
+        shortfall=shortfall,
+    )
+
+
+def _measure_room(recording: Recorder, failure: FailedRequest, limit: int | None) -> _Room:
+    books, requested = recording.books, failure.requested or 0
+    ram_or_card = HOST if failure.device == PINNED else failure.device
+    status = next(each for each in read_devices([ram_or_card]) if each.device == ram_or_card)
+    used = sum(each for each, _ in failure.pools.values())
+    cached = sum(each for _, each in failure.pools.values())
+    # The error's way up the stack has let go of temporaries.
+    released_since = used + cached - sum(sum(books.ledger.usage(pool)[:2]) for pool in failure.pools)
+
+    limits = {pool: each for pool in failure.pools if (each := books.pools[pool].limit())}
+    if status.total is None or requested <= status.total:
+        for pool, pool_limit in limits.items():
+            pool_used, pool_cached = failure.pools[pool]
+            if limit in (None, pool_limit) and pool_used + pool_cached + requested > pool_limit:
+                return _Room(
+                    pool_limit,
+                    True,
+                    max(pool_limit - pool_used - pool_cached, 0),
+                    pool_used,
+                    pool_cached,
+                    0,
+                    0,
+                )
+        if limit and not limits and used + cached + requested > limit:  # since lifted
+            return _Room(limit, True, max(limit - used - cached, 0), used, cached, 0, 0)
+        if (
+            failure.device == HOST
+            and (process_limit := _process_limit(released_since))
+            and process_limit[1] < requested
+        ):
+            return _Room(process_limit[0], True, process_limit[1], used, cached, 0, 0)
+
+    asked = failure.pools.get(failure.pool if failure.pool is not None else -1)
+    own_cache = asked[1] if asked else cached if len(failure.pools) == 1 else 0
+    free = None if status.free is None else max(status.free - released_since, 0)
+    return _Room(status.total, False, free, used, own_cache, cached - own_cache, status.other_processes or 0)
+
+
+def _process_limit(released_since: int) -> tuple[int, int] | None:
+    """The tighter of `ulimit -v` and `ulimit -d`, and the room that was left under it."""
+    memory = psutil.Process().memory_info()
+    limits = [
+        (limit, max(limit - in_use - released_since, 0))
+        for kind, in_use in ((resource.RLIMIT_AS, memory.vms), (resource.RLIMIT_DATA, memory.data))
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    ]
+    return min(limits, key=lambda each: each[1], default=None)
+
+
+def _judge(requested: int | None, room: _Room) -> Cause:
+    """The first thing that, were it otherwise, would have let the request through."""
+    if requested is None or room.free is None:
+        if requested is not None and room.capacity is not None and requested > room.capacity:
+            return "too large"
+        # With the size unknown, the best guess is whatever keeps the most from being used.
+        suspects: dict[Cause, int] = {"full": room.used, "other cache": room.cached + room.cached_elsewhere}
+        suspects["other process"] = room.other_processes
+        return "limit" if room.is_limited else max(suspects, key=suspects.__getitem__)
+    if room.cached and requested <= room.free + room.cached:
+        return "fragmentation"
+    if room.is_limited:
+        return "limit"
+    if room.capacity is not None and requested > room.capacity:
+        return "too large"
+    available = room.free + room.cached + room.cached_elsewhere
+    if room.cached_elsewhere and requested <= available:
+        return "other cache"
+    # A small neighbour is not to blame for a card that this process has filled.
+    is_substantial = room.other_processes * 10 >= room.used
+    return (
+        "other process"
+        if is_substantial and available < requested <= available + room.other_processes
+        else "full"
+    )

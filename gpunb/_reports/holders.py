@@ -1,0 +1,151 @@
+"""Who holds the memory, why it ran out, and what keeps growing."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gpunb._reports.base import Record, Report, RowsReport
+from gpunb._reports.profile import Place
+
+HolderKind = Literal["variable", "module", "frame", "result", "traceback", "cache", "garbage"]
+HIDDEN_KINDS = ("result", "traceback", "cache", "garbage")
+
+
+@dataclass(frozen=True)
+class Holder(Record):
+    #: An expression that gives the holder, where there is one.
+    name: str
+    device: str
+    #: The size of the blocks that it reaches.
+    bytes: int
+    #: What dropping this reference alone would give back to the pool.
+    frees: int
+    kind: HolderKind = "variable"
+    #: How many blocks it reaches.
+    count: int = 1
+    #: Both None unless it is one array.
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+    #: The line that allocated most of it. None if that was before recording.
+    origin: Place | None = None
+    #: The thread that did, unless it was the main one.
+    thread: str | None = None
+    note: str = ""
+
+    @property
+    def hidden(self) -> bool:
+        return self.kind in HIDDEN_KINDS
+
+
+@dataclass(frozen=True)
+class SharedHold(Record):
+    """Memory that comes back only if several references go."""
+
+    variables: tuple[str, ...]
+    #: Whether hidden references must go too.
+    needs_hidden: bool
+    device: str
+    frees: int
+
+
+@dataclass(frozen=True)
+class Orphan(Record):
+    """Live blocks whose holder was not found: C code, say, or another thread's local storage."""
+
+    origin: Place
+    thread: str | None
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Coverage(Record):
+    """A device's live blocks, each counted once."""
+
+    device: str
+    found: int
+    not_found: int
+    #: In use since before recording, with no holder found.
+    older: int
+    orphans: tuple[Orphan, ...]
+
+
+@dataclass(frozen=True)
+class OtherProcess(Record):
+    device: str
+    pid: int
+    bytes: int | None
+    #: All three None if the process cannot be seen from here, as from inside a container.
+    user: str | None = None
+    seconds_old: float | None = None
+    command: str | None = None
+    relation: Literal["your kernel", "child of this kernel"] | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Holders(RowsReport[Holder]):
+    """Largest first. Rows may overlap; ``coverage`` does not."""
+
+    rows: tuple[Holder, ...]
+    shared: tuple[SharedHold, ...]
+    coverage: tuple[Coverage, ...]
+    processes: tuple[OtherProcess, ...]
+    #: Why the list is partial, if it is.
+    partial: str | None = None
+
+    _view = "holders:describe"
+
+
+Cause = Literal["full", "limit", "fragmentation", "other cache", "other process", "too large"]
+
+
+@dataclass(frozen=True, repr=False)
+class OutOfMemory(Report):
+    """A request that failed. The figures are those of that moment, and None where unknown."""
+
+    requested: int | None
+    device: str
+    cause: Cause
+    holders: tuple[Holder, ...]
+    origin: Place | None
+    #: The card's size or, if it was a limit that refused, that limit.
+    capacity: int | None
+    is_limited: bool
+    #: Of the capacity, what nobody held.
+    free: int | None
+    used: int
+    #: By the pool that was asked.
+    cached: int
+    largest_free_block: int | None
+    #: By other pools on the device.
+    cached_elsewhere: int
+    processes: tuple[OtherProcess, ...]
+    #: What ``collect(hidden=True)`` would give back to the pool, and the references that it would drop.
+    hidden: int
+    hidden_names: tuple[str, ...]
+    #: How much more the job needs than there is, even with all waste freed. 0 if it would then fit.
+    shortfall: int | None
+    #: Only the essentials are shown under a traceback.
+    _brief: bool = False
+
+    _view = "out_of_memory:describe"
+
+
+@dataclass(frozen=True)
+class Leak(Place):
+    device: str
+    #: The growth with each run of the cell or, in a loop, the mean size of the blocks left behind.
+    bytes_per_run: int
+    #: What the line's blocks add up to now.
+    bytes: int
+    #: The runs of the cell or, in a loop, the blocks left behind.
+    runs: int
+    grows_with: Literal["re-runs", "loop"]
+    holder: str | None
+
+
+@dataclass(frozen=True, repr=False)
+class Leaks(RowsReport[Leak]):
+    rows: tuple[Leak, ...]
+    #: Whether old cells were dropped.
+    is_incomplete: bool = False
+
+    _view = "leaks:describe"

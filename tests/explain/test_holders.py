@@ -1,0 +1,239 @@
+"""`holders()` in a real kernel. What it promises is checked by doing it, and measuring."""
+
+import pytest
+from support.figures import MiB
+
+SET_UP = """
+import collections, dataclasses, functools, gc, sys, threading, types
+def block(n=1): return np.empty(n * MiB, 'u1')
+class Thing:
+    def __init__(self, **fields): self.__dict__.update(fields)
+def used(): return gc.collect() * 0 + gpunb.status().pools[-1].used
+def rows(): return {h.name: [h.bytes // MiB, h.frees // MiB] for h in gpunb.holders() if h.bytes >= MiB}
+"""
+
+
+@pytest.fixture(scope="module")
+def shared_kernel(tmp_path_factory):
+    from support.kernel import Kernel
+
+    kernel = Kernel(tmp_path_factory.mktemp("holders"))
+    kernel.run("%load_ext gpunb")
+    yield kernel
+    kernel.close()
+
+
+@pytest.fixture
+def kernel(shared_kernel):
+    shared_kernel.run(
+        f"%reset -f\nimport gpunb, time, numpy as np\nMiB = 2**20\n{SET_UP}\ngpunb.collect(hidden=True);"
+    )
+    return shared_kernel
+
+
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [
+        ("x = block()", "x"),
+        ("batches = [1, 2, 3, block()]", "batches[3]"),
+        ("model = Thing(cache={'k': block()})", "model.cache['k']"),
+        ("d = {(1, 'a'): collections.deque([block()])}", "d[(1, 'a')][0]"),
+        ("d = {1: 1, object(): block()}", "list(d.values())[1]"),
+        ("s = {Thing(w=block())}", "list(s)[0].w"),
+        ("t = Thing(**{'two words': block()})", "getattr(t, 'two words')"),
+        ("n = types.SimpleNamespace(w=block())", "n.w"),
+        ("@dataclasses.dataclass(slots=True)\nclass S: w: object\ns = S(block())", "s.w"),
+        ("class Model: table = block()", "Model.table"),
+        ("f = (lambda w: lambda: w)(block())", "f.__closure__[0].cell_contents"),
+        ("def f(a=block()): pass", "f.__defaults__[0]"),
+        ("def f(*, a=block()): pass", "f.__kwdefaults__['a']"),
+        ("p = functools.partial(print, block())", "p.args[0]"),
+        ("class A(Thing):\n def m(self): pass\nm = A(w=block()).m", "m.__self__.w"),
+        ("g = (lambda w: (yield))(block())", "g.gi_frame.f_locals['w']"),
+        ("sys.modules['mine'] = types.ModuleType('mine')\nimport mine\nmine.table = block()", "mine.table"),
+    ],
+)
+def test_the_name_is_an_expression_that_gives_the_array(kernel, code, name):
+    kernel.run(code)
+    assert kernel.value("rows()") == {name: [1, 1]}
+    assert kernel.value(f"({name}).nbytes") == MiB
+    kernel.run("sys.modules.pop('mine', None);")
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("frames = [block() for _ in range(12)]", {"frames[:]": [12, 12]}),
+        ("d = {i: block() for i in range(12)}", {"d": [12, 12]}),
+        ("a = [block(20), *(block() for _ in range(9))]", {"a[:]": [29, 29], "a[0]": [20, 20]}),
+        ("head = block(64)[:10]", {"head": [64, 64]}),
+        ("x = block(4); head = x[:10]", {"x": [4, 0], "head": [4, 0]}),
+        ("x = y = block()", {"x": [1, 0], "y": [1, 0]}),
+        ("t = Thing(w=block()); t.me = t", {"t.w": [1, 1]}),
+        ("a = [block()] * 2", {"a[0]": [1, 0]}),
+        ("a = [block() for _ in range(6)]; first = a[0]; a.append(a)", {"a[:]": [6, 5], "first": [1, 0]}),
+        ("o = np.array([None, None]); o[0] = block(2); o[1] = block(3)", {"o": [5, 5]}),
+        ("c = functools.lru_cache(block); c(2); c(3);", {"c": [5, 5]}),
+        ("import pandas; df = pandas.DataFrame({'a': block(3)})", {"df": [3, 3]}),
+        ("import scipy.sparse; m = scipy.sparse.eye(MiB, format='csr', dtype='f4')", {"m": [12, 12]}),
+        ("deep = block()\nfor _ in range(100_000): deep = [deep]", {"deep" + "[0]" * 10: [1, 1]}),
+    ],
+)
+def test_deleting_a_holder_frees_what_it_says(kernel, code, expected):
+    kernel.run(code)
+    assert kernel.value("rows()") == expected
+    name, (_, frees) = next(iter(expected.items()))
+    kernel.run(f"before = used()\ndel {name}")
+    assert kernel.value("(before - used()) // MiB") == frees
+
+
+def test_a_figure_is_one_holder(kernel):
+    kernel.run(
+        "import matplotlib.figure as f\nfig = f.Figure()\nfig.add_subplot().imshow(np.ones((1024, 1024)));"
+    )
+    assert kernel.value("rows()")["fig"][0] >= 8
+
+
+def test_rows_say_what_the_array_is_and_where_it_came_from(kernel):
+    source = "\nx = np.empty((512, 1024), 'f4')[:3]\nnumber = len(In) - 1"
+    kernel.run(source)
+    first = kernel.value("number")
+    kernel.run("kept = x")
+    kernel.run(source)
+    row = kernel.value("next(h for h in gpunb.holders() if h.name == 'kept').to_dict()")
+    assert (row["shape"], row["dtype"], row["device"], row["bytes"]) == (
+        [3, 1024],
+        "float32",
+        "host",
+        2 * MiB,
+    )
+    assert (row["origin"]["cell"], row["origin"]["source"][:12]) == (first, "x = np.empty")
+    assert "a view, which holds its whole block" in kernel.run("%gpumem who").text
+
+
+def test_variables_that_only_free_together_are_named_together(kernel):
+    kernel.run("model = Thing(w=block(13)); trainer = Thing(w=model.w)")
+    assert "`del model, trainer` frees 13.0 MiB" in kernel.run("%gpumem who").text
+
+
+def test_the_footer_counts_each_block_once(new_kernel):
+    kernel = new_kernel()
+    kernel.run("import ctypes, threading, numpy as np\nold = np.empty(2**20, 'u1')")
+    kernel.run("%load_ext gpunb\nimport gpunb\na = b = np.empty(2**21, 'u1')")
+    kernel.run(
+        "def lose(): ctypes.pythonapi.Py_IncRef(ctypes.py_object(np.empty(2**22, 'u1')))\n"
+        "t = threading.Thread(target=lose); t.start(); t.join()"
+    )
+    coverage = kernel.value("gpunb.holders().coverage[0].to_dict()")
+    assert (coverage["found"] // MiB, coverage["not_found"] // MiB) == (3, 4)
+    text = kernel.run("%gpumem who").text
+    assert "No holder found for 4.0 MiB from In[3] line 1 on thread" in text
+    assert "from before recording" in text
+
+
+def test_a_running_threads_local_is_named(kernel):
+    kernel.run(
+        "done, ready = threading.Event(), threading.Event()\n"
+        "def work():\n    scratch = block(3); ready.set(); done.wait()\n"
+        "threading.Thread(target=work, name='loader').start(); ready.wait();"
+    )
+    assert kernel.value("rows()") == {"scratch": [3, 3]}
+    assert "a local of work(), running on loader" in kernel.run("%gpumem who\ndone.set()").text
+
+
+def test_looking_runs_no_user_code_collects_nothing_and_keeps_nothing_alive(kernel):
+    kernel.run("""
+calls = []
+def spy(name): return lambda self, *args: calls.append(name) or 1 / 0
+spies = {name: spy(name) for name in '__getattr__ __getattribute__ __repr__ __eq__ __iter__ __len__'.split()}
+spies |= {name: spy(name) for name in ('__bool__', 'items', 'values')}
+spies |= {name: property(spy(name)) for name in '__class__ __dict__ shape nbytes base flags dtype'.split()}
+hashing = {'__hash__': lambda kind: calls.append('hash') or 0}
+Meta = type('Meta', (type,), {name: spy(name) for name in ('__getattribute__', '__eq__')} | hashing)
+Key = type('Key', (), {'__repr__': spy('key')})
+thing = Meta('Thing', (), spies)(); object.__setattr__(thing, 'w', block())
+listed = Meta('L', (list,), spies)([block()])
+mapped = Meta('D', (dict,), spies)({Key(): block()})
+array = block().view(type('A', (np.ndarray,), spies))
+gc.disable()
+cycle = [block(7)]; cycle.append(cycle); del cycle
+calls.clear()
+""")
+    found = kernel.value("rows()")
+    assert found.keys() == {"thing.w", "listed[0]", "list(mapped.values())[0]", "array", "uncollected cycles"}
+    kernel.run(
+        "report = gpunb.holders()\nbefore = gpunb.status().pools[-1].used\ndel thing, listed, mapped, array"
+    )
+    assert kernel.value("[calls, (before - gpunb.status().pools[-1].used) // MiB, gc.isenabled()]") == [
+        [],
+        4,
+        False,
+    ]
+    kernel.run("gc.enable()")
+
+
+def test_past_its_limit_it_says_that_the_list_is_partial(kernel):
+    kernel.run(
+        "import gpunb._explain.heap.graph as graph\nlimit, graph.MAX_OBJECTS = graph.MAX_OBJECTS, 1000"
+    )
+    assert "This list is partial" in kernel.run("%gpumem who\ngraph.MAX_OBJECTS = limit").text
+
+
+def test_names_stay_text(kernel):
+    kernel.run("d = {'<img src=x>': block()}")
+    assert "&lt;img src=x&gt;" in kernel.run("%gpumem who").html
+
+
+def test_results_are_listed_and_dropped_and_nothing_else_is(kernel):
+    kernel.run("'words'")
+    kernel.run("kept = block(1); x = block(8); x")
+    kernel.run("[block(4)[:2]]")
+    kernel.run("del x\nlast = len(In) - 1")
+    last = kernel.value("last")
+    assert kernel.value("rows()") == {f"Out[{last - 2}]": [8, 8], f"Out[{last - 1}]": [4, 4], "kept": [1, 1]}
+    assert "`%gpumem gc --hidden` would free 12.0 MiB more" in kernel.run("%gpumem gc").text
+    assert "≤ 12.0 MiB" in kernel.run("%gpumem gc --hidden --dry-run").text
+    assert len(kernel.value("rows()")) == 3
+    assert kernel.value("gpunb.collect(hidden=True).freed('host')") == 12 * MiB
+    assert kernel.value("[rows(), list(Out.values()), ___]") == [{"kept": [1, 1]}, ["words"], "words"]
+    kernel.run("6 * 7")
+    assert kernel.value("_") == 42
+
+
+def test_what_reset_out_leaves_behind_is_listed_and_can_be_dropped(kernel):
+    kernel.run("x = block(8); x")
+    kernel.run("del x\n%reset -f out")
+    ((name, sizes),) = kernel.value("rows()").items()
+    assert ("_" in name, sizes) == (True, [8, 8])
+    assert "8.0 MiB" in kernel.run("%gpumem gc --hidden").text
+    assert kernel.value("rows()") == {}
+
+
+def test_an_underscore_that_the_user_assigned_is_theirs(kernel):
+    kernel.run("_ = block(2)")
+    kernel.run("%gpumem gc --hidden")
+    assert kernel.value("[rows(), _.size]") == [{"_": [2, 2]}, 2 * MiB]
+
+
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [
+        ("def f():\n    big = block(8); 1 / 0\nf()", "the last traceback: f() local `big`"),
+        (
+            "def f():\n    big = block(8); 1 / 0\n"
+            "try: f()\nexcept Exception as e: raise ExceptionGroup('', [e])",
+            "the last traceback: f() local `big`",
+        ),
+        ("block(8).typo", "the last error"),
+    ],
+)
+def test_the_last_error_is_named_and_dropped(kernel, code, name):
+    kernel.run(code, fails=True)
+    assert kernel.value("rows()") == {name: [8, 8]}
+    assert kernel.value("gpunb.collect(hidden=True).freed('host')") == 8 * MiB
+
+
+def test_a_traceback_without_arrays_is_left_for_the_debugger(kernel):
+    kernel.run("x = block(); 1 / 0", fails=True)
+    kernel.run("%gpumem gc --hidden")
+    assert kernel.value("type(sys.last_value).__name__") == "ZeroDivisionError"

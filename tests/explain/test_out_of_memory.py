@@ -1,0 +1,234 @@
+"""Running out of memory, in a real kernel. A real card is only ever given a limit, or one huge request."""
+
+import pytest
+from support.figures import GiB, MiB
+
+CUPY = """
+import gpunb, threading, cupy as cp
+MiB, GiB = 2**20, 2**30
+pool = cp.get_default_memory_pool()
+def block(n): return cp.empty(n * MiB, 'u1')
+"""
+PRETEND = "from support import pretend; machine = pretend.install()\n"
+WORK = "def work(n):\n    spectrum = block(n)\n    return block(n)"
+FFT = "cp.fft.fft(cp.ones(2**22 + 1, 'c8')).shape"
+
+
+@pytest.fixture
+def card(new_kernel):
+    kernel = new_kernel()
+    kernel.run(f"{PRETEND}%load_ext gpunb{CUPY}")
+    return kernel
+
+
+@pytest.fixture
+def real_card(new_kernel):
+    kernel = new_kernel()
+    kernel.run(f"%load_ext gpunb{CUPY}")
+    return kernel
+
+
+@pytest.fixture(params=["card", pytest.param("real_card", marks=pytest.mark.gpu)])
+def any_card(request):
+    return request.getfixturevalue(request.param)
+
+
+def explanation(reply):
+    """What follows the traceback."""
+    kinds = [
+        message["msg_type"] for message in reply.messages if message["msg_type"] in ("error", "display_data")
+    ]
+    assert kinds == ["error", "display_data"], reply.text
+    return reply.of_type("display_data")[0]["data"]["text/plain"]
+
+
+def report(kernel):
+    return kernel.value("gpunb.last_oom().to_dict()")
+
+
+def test_a_smaller_retry_fails_because_of_the_traceback_until_gc_hidden(any_card):
+    any_card.run(f"pool.set_limit(GiB)\n{WORK}")
+    first = explanation(any_card.run("work(600)", fails=True))
+    assert "In[1] line 6 asked for 600.0 MiB on cuda:0" in first
+    assert "work() local `spectrum`" in first
+    assert "Nothing is wasted: the job is too big, by at least 176.0 MiB" in first
+    second = explanation(any_card.run("pool.free_all_blocks()\nwork(400)", fails=True))
+    assert "an earlier traceback: work() local `spectrum`" in second
+    assert "`%gpumem gc --hidden` frees 1000.0 MiB. It drops what %debug needs." in second
+    assert "too big" not in second
+    assert any_card.value("gpunb.collect(hidden=True).freed('cuda:0')") == 1000 * MiB
+    any_card.run("work(400);")
+
+
+def test_results_and_slices_on_the_card(any_card):
+    any_card.run("iter([block(16)])")
+    any_card.run("head = block(64)[:10]")
+    rows = any_card.value("[[h.name, h.bytes, h.frees] for h in gpunb.holders() if h.device == 'cuda:0']")
+    assert rows == [["head", 64 * MiB, 64 * MiB], ["Out[2]", 16 * MiB, 16 * MiB]]
+
+
+def test_pinned_arrays_and_arrays_older_than_recording_are_found(any_card):
+    any_card.run("%unload_ext gpunb\nimport cupyx\nold = block(4)\n%load_ext gpunb")
+    any_card.run("staging = cupyx.empty_pinned(2 * MiB, 'u1')")
+    rows = any_card.value("[[h.name, h.device, h.frees] for h in gpunb.holders() if h.bytes >= MiB]")
+    assert rows == [["old", "cuda:0", 4 * MiB], ["staging", "pinned", 2 * MiB]]
+    assert any_card.value("gpunb.holders().coverage[0].older") == 0
+
+
+def test_the_small_array_that_pins_a_segment_is_named(any_card):
+    any_card.run("big = block(512)\ndel big\ntiny = cp.empty(10)\nother = [block(600), block(1)]")
+    assert "511.0 MiB stays cached on cuda:0" in any_card.run("%gpumem gc").text
+    text = any_card.run("%gpumem map").text
+    assert "511.0 MiB of 512.0 MiB is pinned by other[1] (1.0 MiB, from In[1] line 6), tiny (512" in text
+    segments = any_card.value(
+        "[[s.size, len(s.blocks)] for s in gpunb.memory_map().segments if s.device == 'cuda:0']"
+    )
+    assert segments == [[512 * MiB, 2], [600 * MiB, 1]]
+
+
+def test_a_full_segment_with_several_blocks_is_one_segment(any_card):
+    any_card.run("block(64)\nhalves = block(32), block(32)")
+    assert any_card.value("[[s.size, len(s.blocks)] for s in gpunb.memory_map().segments]") == [[64 * MiB, 2]]
+
+
+def test_fragmentation_gives_the_request_the_free_total_and_the_largest_block(any_card):
+    any_card.run("pool.set_limit(7 * GiB)\nbig = block(4096)\ndel big\nresult = block(1024)")
+    text = explanation(any_card.run("block(4096)", fails=True))
+    assert "6.0 GiB is free in all, but the largest free block is 3.0 GiB" in text
+    assert (report(any_card)["cause"], report(any_card)["requested"]) == ("fragmentation", 4 * GiB)
+
+
+def test_a_limit_on_a_nearly_empty_card(any_card):
+    any_card.run("pool.set_limit(100 * MiB)\nw = gpunb.watch()")
+    reply = any_card.run("block(200)", fails=True)
+    assert "Cause: the limit" in explanation(reply)
+    last = reply.of_type("comm_msg")[-1]["data"]
+    drawn = last.get("content") or last["state"]["_history"]
+    assert drawn["devices"][0]["limit"] == 100 * MiB
+    assert [failure[1:] for failure in drawn["failures"]] == [["cuda:0", 200 * MiB]]
+
+
+def test_a_request_larger_than_the_card_through_a_chained_error(any_card):
+    code = "try: block(2**20)\nexcept MemoryError as error: raise RuntimeError('training failed') from error"
+    assert "larger than the card" in explanation(any_card.run(code, fails=True))
+    assert any_card.value("pool.total_bytes()") == 0
+
+
+def test_loading_only_after_the_error_still_explains_and_recovers(any_card):
+    any_card.run(f"%unload_ext gpunb\npool.set_limit(GiB)\n{WORK}")
+    any_card.run("work(600)", fails=True)
+    text = any_card.run("%load_ext gpunb\n%gpumem why").text
+    assert "Cause: the limit" in text
+    assert "work() local `spectrum`" in text
+    assert any_card.value("gpunb.collect(hidden=True).freed('cuda:0')") == 600 * MiB
+    assert any_card.run("%gpumem why").text == text
+
+
+def test_temporaries_that_the_error_let_go_of_still_count(card):
+    text = explanation(card.run("[block(3000), block(3000), block(3000)]", fails=True))
+    assert "Cause: the card is full. This process's pools had 5.9 GiB in use" in text
+    assert report(card)["shortfall"] == (9000 + 300) * MiB - 8 * GiB
+
+
+def test_another_pools_cache(card):
+    card.run("other = cp.cuda.MemoryPool()\nwith cp.cuda.using_allocator(other.malloc): block(6000)")
+    text = explanation(card.run("block(4000)", fails=True))
+    assert "Cause: another library's cache" in text
+    assert "`%gpumem gc` frees up to 5.9 GiB" in text
+    card.run("%gpumem gc\nblock(4000);")
+
+
+def test_another_process_and_the_users_forgotten_kernel_is_marked(card, new_kernel):
+    forgotten = new_kernel(JPY_SESSION_NAME="old/experiment.ipynb").value("__import__('os').getpid()")
+    card.run(
+        "import subprocess; child = subprocess.Popen('cat', stdin=subprocess.PIPE)\n"
+        f"machine.cards[0].others.update({{{forgotten}: 6 * GiB, child.pid: GiB, 2**22 + 5: MiB}})"
+    )
+    assert "Cause: another process" in explanation(card.run("block(2000)", fails=True))
+    processes = card.value("[[p.bytes, p.relation] for p in gpunb.holders().processes]")
+    assert processes == [[6 * GiB, "your kernel"], [GiB, "child of this kernel"], [MiB, None]]
+    assert "your kernel: old/experiment.ipynb" in card.run("%gpumem who").text
+
+
+@pytest.mark.gpu
+def test_another_kernel_on_a_real_card_is_marked(real_card, new_kernel):
+    other = new_kernel()
+    other.run("import os, cupy\nx = cupy.empty(2**30, 'u1')")
+    real_card.run("x = block(1)")
+    processes = real_card.value("{p.pid: [p.bytes, p.relation] for p in gpunb.holders().processes}")
+    size, relation = processes[str(other.value("os.getpid()"))]
+    assert (size > GiB, relation) == (True, "your kernel")
+
+
+def test_other_errors_and_caught_ones_get_no_explanation_until_asked(card):
+    assert card.value("gpunb.last_oom()") is None
+    assert not card.run("1 / 0", fails=True).of_type("display_data")
+    assert card.run("try: block(9000)\nexcept MemoryError: pass").text == ""
+    assert (report(card)["cause"], report(card)["requested"]) == ("too large", 9000 * MiB)
+
+
+def test_inside_an_except_block_the_errors_locals_are_named(card):
+    card.run(f"{WORK}\ntry: work(5000)\nexcept MemoryError: why = gpunb.last_oom()")
+    assert card.value("why.holders[0].name") == "this error's traceback: work() local `spectrum`"
+
+
+def test_on_the_host(kernel):
+    assert "larger than RAM" in explanation(kernel.run("np.ones(2**50, 'u1')", fails=True))
+    kernel.run(
+        "import psutil, resource\n"
+        "resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2**30, -1))\n"
+        "x = np.empty(700 * MiB, 'u1')"
+    )
+    text = explanation(kernel.run("np.empty(600 * MiB, 'u1')", fails=True))
+    assert "Cause: the limit. 700.0 MiB was in use" in text
+    assert report(kernel)["holders"][0]["name"] == "x"
+
+
+@pytest.mark.parametrize("device", ["host", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_gpunbs_own_pool_is_read_directly(kernel, device):
+    kernel.run(
+        f"import {'numpy' if device == 'host' else 'cupy'} as xp\n"
+        f"%gpumem pool --device {device} --limit 256MiB"
+    )
+    kernel.run("x = xp.empty(200 * MiB, 'u1')")
+    assert "Cause: the limit" in explanation(kernel.run("xp.empty(100 * MiB, 'u1')", fails=True))
+    top = report(kernel)["holders"][0]
+    assert (report(kernel)["device"], top["name"], top["frees"] // MiB) == (device, "x", 200)
+    assert "x" in kernel.value("[block.holder for block in gpunb.memory_map().blocks]")
+
+
+@pytest.mark.gpu
+def test_the_fft_plan_cache_has_its_own_row_and_gc_clears_it(real_card):
+    real_card.run(FFT)
+    (row,) = real_card.value("[h.to_dict() for h in gpunb.holders() if h.device == 'cuda:0']")
+    assert (row["name"], row["frees"]) == ("FFT plan cache", real_card.value("pool.used_bytes()"))
+    real_card.run("%gpumem gc")
+    assert real_card.value("pool.total_bytes()") == 0
+
+
+@pytest.mark.gpu
+def test_ffts_in_threads_are_put_down_to_those_threads(real_card):
+    real_card.run(
+        "ready, done = threading.Event(), threading.Event()\n"
+        f"def work(wait):\n    {FFT}\n    ready.set(); wait and done.wait()\n"
+        "brief = threading.Thread(target=work, args=[False]); brief.start(); brief.join(); ready.clear()\n"
+        "t = threading.Thread(target=work, args=[True], name='fft-worker'); t.start(); ready.wait();"
+    )
+    rows = real_card.value("[h.to_dict() for h in gpunb.holders() if h.device == 'cuda:0']")
+    assert ("FFT plan cache of another thread", "fft-worker") in [
+        (row["name"], row["thread"]) for row in rows
+    ]
+    assert all(row["thread"] for row in rows)
+    assert "only its own thread can clear it" in real_card.run("%gpumem gc").text
+    real_card.run("done.set(); t.join()\n%gpumem gc")
+    assert real_card.value("pool.total_bytes()") == 0
+
+
+@pytest.mark.gpu
+def test_the_map_shows_the_cache_by_stream(real_card):
+    real_card.run(
+        "streams = [cp.cuda.Stream() for _ in range(4)]\nfor stream in streams:\n    with stream: block(64)"
+    )
+    by_stream = real_card.value("sorted([s.stream, s.cached] for s in gpunb.memory_map().streams)")
+    assert by_stream == real_card.value("sorted([stream.ptr, 64 * MiB] for stream in streams)")
+    assert "Only the stream that freed a block" in real_card.run("%gpumem map").text
