@@ -40,14 +40,19 @@ def register(shell: Any) -> None:
 def _run(shell: Any, settings: dict[str, Any], cell: str) -> Any:
     from IPython.display import display
 
-    from gpunb._kernels import Kernel
+    from gpunb._kernels.kernel import kernels_in
 
     # The magic's own line is the cell's first, so the code starts on line 2.
-    kernel = Kernel("\n" + cell, settings.pop("name", None), settings.pop("options", ()))
-    shell.user_ns[re.sub(r"<.*", "", kernel.name).rpartition("::")[2].strip()] = kernel
+    kernels = kernels_in("\n" + cell, settings.pop("name", None), settings.pop("options", ()))
+    for kernel in kernels:
+        shell.user_ns[re.sub(r"<.*", "", kernel.name).rpartition("::")[2].strip()] = kernel
     steps = settings.pop("steps", False)
     if not settings and not steps:
-        return kernel
+        return kernels if len(kernels) > 1 else kernel
+    if len(kernels) > 1:
+        raise UsageError(
+            f"Choose the kernel to check with name=: {', '.join(each.name for each in kernels)}."
+        )
     if missing := [option for option in ("grid", "block") if option not in settings]:
         raise UsageError(f"A check needs {' and '.join(missing)}, as in: {_EXAMPLE}")
     if not isinstance(settings.setdefault("args", ()), tuple | list):

@@ -1,9 +1,10 @@
 """Checks one launch."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,9 +17,9 @@ from gpunb._kernels.machine.machine import Machine
 from gpunb._kernels.pace import Pace
 from gpunb._kernels.shape import MAX_SHARED_BYTES, LaunchShape
 from gpunb._kernels.sources import read_source
-from gpunb._reports.kernel import Finding, KernelReport, Trace
+from gpunb._reports.kernel import Finding, KernelReport, LineTraffic, Trace
 
-DEFAULT_TIME_LIMIT = 30.0
+DEFAULT_TIME_LIMIT = 20.0
 MAX_THREADS = 1 << 26
 MAX_COOPERATIVE_THREADS = 1 << 18
 MAX_ARRAY_BYTES = 1 << 28
@@ -32,6 +33,14 @@ _BATCH_LOCAL_BYTES = 1 << 27
 _SMALLER = "Check a smaller launch: barrier mistakes show in a few blocks."
 
 Outputs = dict[ArrayArgument, Array]
+
+
+class _Run(NamedTuple):
+    found: list[Finding]
+    traffic: tuple[LineTraffic, ...]
+    printed: str
+    trace: Trace | None
+    outputs: Outputs | None
 
 
 def check_kernel(
@@ -79,28 +88,29 @@ def check(
     """Runs on copies. The outputs are ``None`` if the run did not end."""
     require_launchable(program, shape)
     with Pace(program.name, shape.blocks, time_limit) as pace:
-        machine, ended = _run(program, shape, arguments, range(shape.blocks), pace)
-        found = machine.log.findings()
-        findings = tuple(finding for finding in found if finding.severity != "note")
-        trace = machine.tracer.trace()
-        # Blocks that wait for each other cannot be run alone.
-        if ended and findings and findings[0].block and any(findings[0].block) and not program.has_fences:
-            trace = _trace_alone(program, shape, arguments, findings[0], pace) or trace
+        run = _run(program, shape, arguments, range(shape.blocks), pace)
+        findings = tuple(finding for finding in run.found if finding.severity != "note")
+        x, y, z = findings[0].block or (0, 0, 0) if findings else (0, 0, 0)
+        block, trace = x + shape.grid[0] * (y + shape.grid[1] * z), run.trace
+        # The steps are those of block 0. Another is run again alone, unless blocks may wait for each other.
+        if block and run.outputs is not None and not program.has_fences:
+            alone = _run(program, shape, arguments, range(block, block + 1), pace)
+            trace = trace if alone.outputs is None else alone.trace
     faulty = any(finding.severity == "error" for finding in findings)
     report = KernelReport(
         kernel=program.name,
         grid=shape.grid,
         block=shape.block,
-        verdict="faulty" if faulty else "clean" if ended else "incomplete",
+        verdict="faulty" if faulty else "incomplete" if run.outputs is None else "clean",
         findings=findings,
-        notes=tuple(finding for finding in found if finding.severity == "note"),
-        traffic=machine.memory.traffic.rows(),
-        printed=machine.log.printed.getvalue(),
+        notes=tuple(finding for finding in run.found if finding.severity == "note"),
+        traffic=run.traffic,
+        printed=run.printed,
         source=program.source.text,
         ran_on=None,
         _trace=trace,
     )
-    return report, machine.layout.outputs() if ended else None
+    return report, run.outputs
 
 
 def deliver(report: KernelReport, outputs: Outputs | None) -> KernelReport:
@@ -123,24 +133,31 @@ def require_launchable(program: Program, shape: LaunchShape) -> None:
         )
 
 
-def _run(
-    program: Program, shape: LaunchShape, arguments: Arguments, blocks: range, pace: Pace
-) -> tuple[Machine, bool]:
-    machine = Machine(program, shape, Log(shape), blocks.start, pace.tick)
-    try:
-        _require_within_limits(program, shape, arguments)
-        machine.load(arguments)
-        size = _blocks_in_a_batch(program, shape)
-        with np.errstate(all="ignore"):
+def _run(program: Program, shape: LaunchShape, arguments: Arguments, blocks: range, pace: Pace) -> _Run:
+    log, outputs = Log(shape), None
+    with (
+        contextlib.closing(Machine(program, shape, log, blocks.start, pace.tick)) as machine,
+        np.errstate(all="ignore"),
+    ):
+        try:
+            _require_within_limits(program, shape, arguments)
+            machine.load(arguments)
+            size = _blocks_in_a_batch(program, shape)
             for start in range(0, len(blocks), size):
                 if start:
                     pace.finished(start)
                     machine.memory.end_batch()
                 machine.run(blocks[start : start + size])
-    except CannotContinue as stop:
-        machine.log.stopped(str(stop), stop.advice, machine.line)
-        return machine, False
-    return machine, True
+            outputs = machine.layout.outputs()
+        except CannotContinue as stop:
+            log.stopped(str(stop), stop.advice, machine.line)
+        return _Run(
+            log.findings(),
+            machine.memory.traffic.rows(),
+            log.printed.getvalue(),
+            machine.tracer.trace(),
+            outputs,
+        )
 
 
 def _require_within_limits(program: Program, shape: LaunchShape, arguments: Arguments) -> None:
@@ -161,14 +178,3 @@ def _blocks_in_a_batch(program: Program, shape: LaunchShape) -> int:
     threads = min(threads, _BATCH_LOCAL_BYTES // (program.bytes_in("local") + 1))
     by_shared = _BATCH_SHARED_BYTES // (program.bytes_in("shared") + shape.shared_mem + 1)
     return max(min(threads // shape.block_threads, by_shared), 1)
-
-
-def _trace_alone(
-    program: Program, shape: LaunchShape, arguments: Arguments, finding: Finding, pace: Pace
-) -> Trace | None:
-    """Runs the block that went wrong again, to picture its steps."""
-    assert finding.block
-    x, y, z = finding.block
-    number = x + shape.grid[0] * (y + shape.grid[1] * z)
-    machine, ended = _run(program, shape, arguments, range(number, number + 1), pace)
-    return machine.tracer.trace() if ended else None

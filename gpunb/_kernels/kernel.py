@@ -8,7 +8,7 @@ from typing import Any
 from gpunb._kernels import gpu
 from gpunb._kernels.arguments import Arguments, bind, write_back
 from gpunb._kernels.check import DEFAULT_TIME_LIMIT, check, deliver, require_launchable
-from gpunb._kernels.code.program import load_program
+from gpunb._kernels.code.program import Program, load_program, load_programs
 from gpunb._kernels.errors import LaunchRefusedError
 from gpunb._kernels.shape import LaunchShape
 from gpunb._kernels.sources import read_source
@@ -32,7 +32,9 @@ class Kernel:
     """
 
     def __init__(self, source: Any, name: str | None = None, options: Sequence[str] = ()) -> None:
-        self._program = load_program(read_source(source, name, options))
+        self._program = (
+            source if isinstance(source, Program) else load_program(read_source(source, name, options))
+        )
         self.name = self._program.name
         #: Of the latest check.
         self.report: KernelReport | None = None
@@ -107,3 +109,7 @@ class Kernel:
         self, grid: Size, block: Size, args: Any, shared_mem: int, symbols: Symbols
     ) -> tuple[LaunchShape, Arguments]:
         return LaunchShape.parse(grid, block, shared_mem), bind(self._program, args, symbols)
+
+
+def kernels_in(source: Any, name: str | None, options: Sequence[str]) -> list[Kernel]:
+    return [Kernel(program) for program in load_programs(read_source(source, name, options))]

@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 import shlex
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,12 @@ def read_source(source: Any, name: str | None, options: Sequence[str]) -> Source
         raise ValueError("The source is not text: it holds NUL bytes. Give CUDA C++, not a compiled file.")
     # Code copied from a web page often has no-break spaces.
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")).replace("\xa0", " ")
-    return Source(text, tuple(flags), name.strip() if name else None)
+    has_own_headers = "include" in text and (
+        any(flag.startswith(("-I", "--inc")) for flag in flags) or bool(re.search(r'include\s*"', text))
+    )
+    return Source(
+        text, tuple(flags), name.strip() if name else None, time.time_ns() if has_own_headers else 0
+    )
 
 
 def _is_path(text: str) -> bool:

@@ -113,8 +113,8 @@ CLEAN = {
     ),
     "recursion": Case(
         """__device__ int fib(int i) { return i < 2 ? i : fib(i - 1) + fib(i - 2); }
-        --- s[t] = fib(t % 8); __syncthreads(); out[g] = s[63 - t];""",
-        np.array([0, 1, 1, 2, 3, 5, 8, 13])[(63 - T) % 8],
+        --- out[g] = fib(t % 8);""",
+        np.array([0, 1, 1, 2, 3, 5, 8, 13])[T % 8],
     ),
     "templates, lambdas and references": Case(
         """template <int D, class F> __device__ void fold(float (&s)[64], F f) {
@@ -141,6 +141,29 @@ CLEAN = {
         --- __shared__ P all[64]; all[t].c = t % 3; all[t].d = t; for (int i = 0; i < 3; i++) all[t].h[i] = i;
         __syncthreads(); P p = bump(all[63 - t]); out[g] = p.d + p.h[p.c];""",
         2 * (63 - T) + (63 - T) % 3 + 5,
+    ),
+    "small structs with padding, copied every way": Case(
+        """struct A { char c; double d; }; struct __align__(16) V { float x; }; struct W { double d; int i; };
+        template <class T> __device__ T moved(T* all, int t) {
+            __syncthreads(); all[64 + t] = all[63 - t]; T copy = all[64 + t]; return copy; }
+        --- __shared__ A a[128]; __shared__ V v[128]; __shared__ W w[128];
+        a[t].c = 1; a[t].d = t; v[t].x = 2; w[t].d = 3; w[t].i = 4;
+        out[g] = moved(a, t).d + moved(v, t).x + moved(w, t).i;""",
+        69 - T,
+    ),
+    "large struct with padding": Case(
+        """struct Big { char c; double d[40]; };
+        --- __shared__ Big big; if (t < 40) big.d[t] = t; if (!t) big.c = 1;
+        __syncthreads(); Big copy = big; out[g] = copy.d[t % 40] + copy.c;""",
+        T % 40 + 1,
+    ),
+    "names that nvcc knows without an include": Case(
+        "uint8_t b = t; uint u = UINT_MAX; out[g] = fminf(b, INFINITY) + (u + 1);", T
+    ),
+    "long run of atomics that change nothing": Case(
+        "__shared__ int top; if (!t)"
+        " { top = 9; for (int i = 0; i < 150; i++) atomicMax(&top, in[i % 8]); out[g] = top; }",
+        9 * (T == 0),
     ),
     "vector loads and stores": Case(
         """__shared__ float4 v[16];
@@ -364,10 +387,13 @@ CLEAN = {
     "CUB": Case(
         """#include <cub/block/block_reduce.cuh>
         #include <cub/block/block_scan.cuh>
+        #include <cub/block/block_radix_sort.cuh>
         --- using Sum = cub::BlockReduce<float, 64>; using Scan = cub::BlockScan<int, 64>;
         __shared__ union { Sum::TempStorage sum; Scan::TempStorage scan; } scratch;
         float total = Sum(scratch.sum).Sum(in[g]); __syncthreads();
-        int rank; Scan(scratch.scan).ExclusiveSum(1, rank); out[g] = t ? rank : total;""",
+        int rank; Scan(scratch.scan).ExclusiveSum(1, rank);
+        using Sort = cub::BlockRadixSort<int, 64, 1>; __shared__ Sort::TempStorage sorting;
+        int keys[1] = {rank * 37 % 64}; Sort(sorting).Sort(keys); out[g] = t ? keys[0] : total;""",
         np.where(T, T, B * 4096 + 2016),
     ),
     "acquire and release from libcu++": Case(
@@ -524,6 +550,10 @@ _FAULTY = {
     "uninitialized": {
         "guarded fill": "if (g < n) s[t] = in[g]; __syncthreads();\nout[g] = s[63 - t]; //!\n",
         "histogram that was never zeroed": "atomicAdd(s + t % 8, 1); //!\n",
+        "whole struct": """struct P { int a, b; }; --- __shared__ P p[2]; if (!t) p[0] = {1, 2}; __syncthreads();
+            P copy = p[t & 1]; //!\nout[g] = copy.a + copy.b;""",
+        "one field": """struct P { int a, b; }; --- __shared__ P p; if (!t) p.a = 1; __syncthreads();
+            out[g] = p.a + p.b; //!\n""",
         "accumulating into nothing": "s[t] += in[g]; //!\n",
         "written only by the other block": (
             "if (!blockIdx.x) s[t] = 1; __syncthreads();\nout[g] = s[t]; //!\n"

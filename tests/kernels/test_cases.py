@@ -3,6 +3,7 @@ import pytest
 from kernels.cases import CLEAN, FAULTY, SAME_VALUE, Case
 
 from gpunb._kernels import check, check_kernel
+from gpunb._kernels.machine import machine
 
 
 def run(case):
@@ -10,13 +11,19 @@ def run(case):
     return check_kernel(case.source, 2, 64, arguments, shared_mem=case.shared_mem), arguments[1]
 
 
-@pytest.fixture(params=["in one batch", "block by block"])
+@pytest.fixture
 def batching(request, monkeypatch):
-    if request.param == "block by block":
+    monkeypatch.setattr(machine, "MAX_FRUITLESS_POLLS", 100)
+    if request.param == "split":
         monkeypatch.setattr(check, "_BATCH_THREADS", 64)
         monkeypatch.setattr(check, "_CONTENDED_BATCH_THREADS", 64)
 
 
+#: Blocks that run in different batches must get the same verdict as those that run together.
+both_batchings = pytest.mark.parametrize("batching", ["together", "split"], indirect=True)
+
+
+@both_batchings
 @pytest.mark.parametrize("name", CLEAN)
 def test_clean_kernel_raises_no_alarm_and_computes_the_right_output(name, batching):
     report, out = run(CLEAN[name])
@@ -24,6 +31,7 @@ def test_clean_kernel_raises_no_alarm_and_computes_the_right_output(name, batchi
     np.testing.assert_array_equal(out, CLEAN[name].expected)
 
 
+@both_batchings
 @pytest.mark.parametrize("name", FAULTY)
 def test_faulty_kernel_gets_its_finding_and_no_other_kind(name, batching):
     case = FAULTY[name]
@@ -36,8 +44,16 @@ def test_faulty_kernel_gets_its_finding_and_no_other_kind(name, batching):
     assert "gpunb-threads" in report._repr_html_()
 
 
+@both_batchings
 @pytest.mark.parametrize("name", SAME_VALUE)
 def test_writes_of_the_same_value_are_only_a_note(name, batching):
     report, _ = run(Case(SAME_VALUE[name], None))
     assert (report.verdict, report.findings) == ("clean", ())
     assert {note.kind for note in report.notes} == {"race"}
+
+
+def test_barrier_after_uneven_recursion():
+    text = CLEAN["recursion"].text.replace("out[g] =", "s[t] =") + "__syncthreads(); out[g] = s[63 - t];"
+    report, out = run(Case(text, None))
+    assert not report.findings
+    np.testing.assert_array_equal(out, CLEAN["recursion"].expected[::-1])

@@ -1,7 +1,9 @@
 """Sources, arguments, limits and the callable."""
 
+import gc
 import json
 import signal
+import weakref
 
 import numpy as np
 import pytest
@@ -32,6 +34,25 @@ def test_source_from_a_file_with_a_header_beside_it(tmp_path, encoding, newline,
         (4,),
         "out[4]",
     )
+
+
+def test_edited_header_is_read_again(tmp_path):
+    (path := tmp_path / "k.cu").write_text('#include "size.h"\n' + FILL.replace("< n", "< SIZE"))
+    for size, verdict in [(4, "clean"), (5, "faulty")]:
+        (tmp_path / "size.h").write_text(f"#define SIZE {size}")
+        assert check_kernel(path, 1, 8, (floats(), 4)).verdict == verdict
+
+
+def test_check_keeps_no_array_alive_and_needs_no_garbage_collection():
+    out = floats()
+    alive = weakref.ref(out)
+    gc.disable()
+    try:
+        report = Kernel(FILL).check(2, 8, (out, 8))
+        del out
+        assert (report.verdict, alive()) == ("faulty", None)
+    finally:
+        gc.enable()
 
 
 def test_raw_kernel_brings_its_name_options_and_cupys_headers():

@@ -49,6 +49,14 @@ def test_kernel_is_defined_under_its_own_name(shell):
     assert shell.user_ns["each"].name == "each<float, 2>"
 
 
+def test_cell_with_several_kernels_defines_them_all(shell):
+    cell = FILL + "namespace ns { __global__ void other() {} }"
+    shell.run_cell_magic("gpukernel", "", cell)
+    assert [shell.user_ns[name].name for name in ("fill", "other")] == ["fill", "other"]
+    with pytest.raises(UsageError, match="name=: fill, other"):
+        shell.run_cell_magic("gpukernel", "grid=1, block=1", cell)
+
+
 def test_lines_are_the_cells_own(shell):
     report = shell.run_cell(f"%%gpukernel grid=3, block=2, args=(out, n)\n{FILL}").result
     assert report.findings[0].lines == (3,)
@@ -76,7 +84,7 @@ def test_bad_line_is_a_usage_error(shell, line, message):
 def test_importing_the_magic_loads_nothing_heavy_and_the_checker_nothing_compiled():
     code = """if True:
         import sys, gpunb._ipython.kernel_magic
-        assert not {"numpy", "cuda", "gpunb._kernels"} & sys.modules.keys()
+        assert not {"numpy", "cuda.bindings", "gpunb._kernels"} & sys.modules.keys()
         from gpunb._kernels import check_kernel
         repr(check_kernel("__global__ void k() {}", 1, 1))
         assert not any(name.startswith(("gpunb._core", "cupy")) for name in sys.modules)"""

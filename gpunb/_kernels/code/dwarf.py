@@ -183,7 +183,8 @@ class DebugInfo:
                 continue
             at = child.attributes.get(_MEMBER_LOCATION, 0)
             offset, member = at[1] if isinstance(at, tuple) else at, self._type_of(child, enclosing)
-            if child.tag == _INHERITANCE:
+            # NVRTC 13.0 gives a base class as a member with a made-up name.
+            if child.tag == _INHERITANCE or child.attributes.get(_NAME, "").startswith("__b_"):
                 yield from ((name, offset + inner, ctype) for name, inner, ctype in member.fields)
             elif _BIT_SIZE in child.attributes:
                 yield child.attributes.get(_NAME, ""), offset, CType("a bit field", "opaque", member.size)

@@ -84,6 +84,7 @@ _STD_MATHS = "namespace std {" + "".join(f" using ::{name};" for name in _STD_FU
 _RUNTIME = '#include "sys/types.h"\n#include "math.h"\n#include "limits.h"\n'
 
 HEADERS = {
+    "gpunb_prelude.h": _RUNTIME + '#include "stdint.h"\n#include "float.h"\n',
     "stdint.h": _INTEGERS + _INTEGER_LIMITS,
     "sys/types.h": _SHORT_NAMES,
     "limits.h": _INTEGER_LIMITS,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from gpunb._kernels.code.dataflow import call_parts, influenced_by, reads_and_writes, registers
 from gpunb._kernels.code.flow import Graph
-from gpunb._kernels.code.ptx import Address, Instruction
+from gpunb._kernels.code.ptx import Address, Instruction, Literal, Operand
 
 
 def polling_loads(graph: Graph) -> Iterator[Instruction]:
@@ -47,11 +47,35 @@ def first_guesses(graph: Graph, compares_and_swaps: Callable[[Instruction], bool
 
 
 def padding_loads(graph: Graph) -> Iterator[Instruction]:
-    """Byte loads in the copy of a struct, which takes its padding along. A copy's loads share one address."""
+    """Loads in the copy of a struct that may fetch nothing but its padding.
+
+    A copy is a burst of loads from one address, or for a large struct a loop of one block, which no loop in
+    the source becomes.
+    """
+    copy_loops = [loop for loop in graph.loops if len(loop) == 1]
     for block in graph.blocks:
-        by_base = defaultdict(list)
-        for load in block.body:
-            if load.opcode == "ld" and isinstance(place := load.operands[1], Address):
-                by_base[place.base].append(load)
-        for loads in by_base.values():
-            yield from (load for load in loads if load.modifiers[-1] == "u8" and len(loads) > 1)
+        stored = set(registers(each.operands[1] for each in block.body if each.opcode == "st"))
+        for loads in _bursts(block.body):
+            first = min(offset for offset, _ in loads)  # A struct never starts with padding.
+            for offset, load in loads:
+                copied = load.modifiers[-1] == "u8" or stored.issuperset(registers(load.operands[:1]))
+                if {block} in copy_loops or (offset > first and copied and load.modifiers[-1][0] != "f"):
+                    yield load
+
+
+def _bursts(body: list[Instruction]) -> Iterator[list[tuple[int, Instruction]]]:
+    """Loads at fixed offsets from one address, with no store between them."""
+    origins: dict[Operand, tuple[Operand, int]] = {}
+    by_origin: dict[Operand, list[tuple[int, Instruction]]] = defaultdict(list)
+    for instruction in body:
+        match instruction.opcode, instruction.operands:
+            case "add", (result, base, Literal(int(offset))):
+                origin, start = origins.get(base, (base, 0))
+                origins[result] = origin, start + offset
+            case "ld", (_, Address(base, offset), *_):
+                origin, start = origins.get(base, (base, 0))
+                by_origin[origin].append((start + offset, instruction))
+            case "st", _:
+                yield from by_origin.values()
+                by_origin.clear()
+    yield from by_origin.values()

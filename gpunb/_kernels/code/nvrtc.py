@@ -18,6 +18,11 @@ _SIGNS_OF_HOST_CODE = re.compile(
     r'|source file "(?:[iof]+stream|vector|string|chrono|random|algorithm|(?:sys/)?time\.h|helper_\w+\.h)"'
     r'|identifier "cuda[A-Z]\w+" is undefined|kernel launch from'
 )
+#: Given only to a source that misses them, since others may define them their own way.
+_NAMES_THAT_NVCC_KNOWS = re.compile(
+    r'identifier "(uint|ushort|ulong|u?int\w+_t|INFINITY|NAN|M_\w+|[A-Z]+_M(AX|IN)|FLT_EPSILON)" is undefined'
+)
+_PRELUDE = "--pre-include=gpunb_prelude.h"
 _HOST_CODE_ADVICE = (
     "This looks like host code. Leave out main(), functions and variables with no __global__, __device__ or"
     " __constant__, calls such as cudaMalloc, <<<...>>> launches and host headers such as <iostream>."
@@ -31,6 +36,8 @@ class Source:
     options: tuple[str, ...] = ()
     #: The kernel to use, such as ``"reduce"`` or ``"reduce<float, 256>"``, where there are several.
     name: str | None = None
+    #: Tells apart readings of a source whose own headers may have been edited in between.
+    read_at: int = 0
 
 
 @dataclass(frozen=True)
@@ -89,9 +96,10 @@ def _compile(source: Source, target: tuple[str, ...], output: str) -> Compiled:
             nvrtc.nvrtcAddNameExpression(program, source.name.encode())
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise KernelCompileError(
-                _explain(fetch("ProgramLog").rstrip(b"\0").decode(errors="replace"), source)
-            )
+            log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            if _NAMES_THAT_NVCC_KNOWS.search(log) and _PRELUDE not in target:
+                return _compile(source, (*target, _PRELUDE), output)
+            raise KernelCompileError(_explain(log, source))
         symbol = nvrtc.nvrtcGetLoweredName(program, source.name.encode())[1].decode() if source.name else None
         return Compiled(fetch(output), symbol)
     finally:

@@ -9,7 +9,7 @@ from gpunb._kernels.code.dataflow import call_parts
 from gpunb._kernels.code.dwarf import CType
 from gpunb._kernels.code.flow import Graph, build_graph
 from gpunb._kernels.code.nvrtc import SOURCE_NAME, Source, compile_for_checking
-from gpunb._kernels.errors import KernelCompileError
+from gpunb._kernels.errors import CannotContinue, KernelCompileError
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,9 @@ def _is_handoff(instruction: ptx.Instruction) -> bool:
 
 
 class Program:
-    def __init__(self, source: Source) -> None:
-        compiled = compile_for_checking(source)
-        self.source = source
-        self.module = ptx.Module(compiled.image.rstrip(b"\0").decode(errors="replace"), SOURCE_NAME)
-        self.debug = self.module.debug
-        self.symbol = compiled.symbol or self._only_entry()
-        if self.symbol not in self.module.entries:
-            raise KernelCompileError(f"`{source.name}` is not a __global__ function.")
+    def __init__(self, source: Source, module: ptx.Module, symbol: str) -> None:
+        self.source, self.module, self.symbol = source, module, symbol
+        self.debug = module.debug
         self.name = source.name or self.debug.function_name(self.symbol)
         self.functions: dict[str, ptx.Function] = {}
         self.variables: dict[str, ptx.Variable] = {}
@@ -94,21 +89,6 @@ class Program:
 
     def bytes_in(self, space: str) -> int:
         return sum(variable.size for variable in self.variables.values() if variable.space == space)
-
-    def _only_entry(self) -> str:
-        # CUB's headers define a kernel of their own.
-        names = {self.debug.function_name(symbol): symbol for symbol in self.module.entries}
-        entries = [symbol for symbol in self.module.entries if symbol != names.get("EmptyKernel<void>")]
-        if not entries:
-            raise KernelCompileError(
-                "The source has no __global__ function. If the kernel is a template, name the"
-                " instance to use,"
-                ' as in name="reduce<float>".'
-            )
-        if len(entries) > 1:
-            listed = ", ".join(map(self.debug.function_name, entries))
-            raise KernelCompileError(f"The source has several kernels ({listed}). Choose one with name=.")
-        return entries[0]
 
     def _parameters(self) -> list[KernelParameter]:
         declared = self.debug.parameters(self.symbol)
@@ -168,5 +148,30 @@ def _symbols(operands: Iterable[ptx.Operand]) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=16)
+def load_programs(source: Source) -> tuple[Program, ...]:
+    """The kernel that the source names, or else all that it has."""
+    compiled = compile_for_checking(source)
+    module = ptx.Module(compiled.image.rstrip(b"\0").decode(errors="replace"), SOURCE_NAME)
+    if compiled.symbol and compiled.symbol not in module.entries:
+        raise KernelCompileError(f"`{source.name}` is not a __global__ function.")
+    # CUB's headers define a kernel of their own.
+    symbols = (
+        [compiled.symbol] if compiled.symbol else [s for s in module.entries if not s.startswith("_ZN3cub")]
+    )
+    if not symbols:
+        raise KernelCompileError(
+            "The source has no __global__ function. If the kernel is a template, name the instance to use,"
+            ' as in name="reduce<float>".'
+        )
+    try:
+        return tuple(Program(source, module, symbol) for symbol in symbols)
+    except CannotContinue as error:
+        raise KernelCompileError(str(error)) from None
+
+
 def load_program(source: Source) -> Program:
-    return Program(source)
+    first, *others = load_programs(source)
+    if others:
+        listed = ", ".join(program.name for program in (first, *others))
+        raise KernelCompileError(f"The source has several kernels ({listed}). Choose one with name=.")
+    return first

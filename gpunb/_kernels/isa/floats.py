@@ -57,6 +57,11 @@ _LACKING: dict[str, Callable[..., Fraction]] = {
     "rcp": lambda result, a: 1 / a - result,
     "fma": lambda result, a, b, c: a * b + c - result,
 }
+_NEGATED: dict[str, Function] = {
+    "add": lambda a, b: -(-a - b),
+    "sub": lambda a, b: -(b - a),
+    "fma": lambda a, b, c: -rounding.fused_multiply_add(-a, b, -c),
+}
 _CLASSES: dict[str, Function] = {
     "finite": np.isfinite,
     "infinite": np.isinf,
@@ -80,6 +85,8 @@ def _rounded(opcode: str, number: Format, mode: str) -> Function:
         nearest = {**_IEEE, **_APPROXIMATE, "fma": rounding.fused_multiply_add}[opcode]
         if mode == "rn":
             return nearest
+        if mode == "rm" and opcode in _NEGATED:  # Values that cancel give -0 in this direction alone.
+            nearest = _NEGATED[opcode]
         return lambda *inputs: rounding.round_exactly(nearest(*inputs), _LACKING[opcode], inputs, mode)
     if number is FORMATS["f32"] and mode == "rn" and opcode in _IEEE:
         return _IEEE[opcode]

@@ -183,6 +183,8 @@ def translate(instruction: Instruction) -> Step:
         return compute(instruction, lambda a, b: np.clip(exact(_widen(a), b), -(2**31), 2**31 - 1), name)
     if opcode == "shf":
         return _funnel_shift(instruction)
+    if opcode in ("bmsk", "szext"):
+        return _by_bit_count(instruction, name)
     if opcode == "bfind":
         return compute(instruction, _find_top_bit("shiftamt" in modifiers), name)
     allow_only(instruction)
@@ -205,6 +207,15 @@ def _find_top_bit(as_shift: bool) -> Callable[[Array], Array]:
         return np.where(length > 0, 8 * a.itemsize - length, length - 1) if as_shift else length - 1
 
     return find
+
+
+def _by_bit_count(instruction: Instruction, name: str) -> Step:
+    def limit(count: Array) -> Array:
+        return np.minimum(count, 32) if "clamp" in instruction.modifiers else count & 31
+
+    if instruction.opcode == "bmsk":
+        return compute(instruction, lambda start, count: _low_bits(limit(count), count) << limit(start), name)
+    return compute(instruction, lambda a, count: _extract(a, count * 0, limit(count)), name, "u32")
 
 
 def _funnel_shift(instruction: Instruction) -> Step:

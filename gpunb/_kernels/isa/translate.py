@@ -82,9 +82,10 @@ def _translate(instruction: Instruction, program: Program) -> Step:
 
 def _fail(error: CannotContinue) -> Step:
     """An instruction that cannot be run matters only once a thread gets to it."""
+    reason, advice = str(error), error.advice
 
     def step(frame: "Frame") -> None:
-        raise CannotContinue(str(error), error.advice)
+        raise CannotContinue(reason, advice)
 
     return step
 

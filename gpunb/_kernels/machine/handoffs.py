@@ -8,7 +8,7 @@ which stays small where a vector clock would have an entry for every thread.
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -110,7 +110,7 @@ class Handoffs:
         for index in np.flatnonzero(releasing).tolist():
             lane, place = int(lanes[index]), int(places[index])
             channels = [place, (place, int(blocks[index]))]
-            self._channels.setdefault(place, _Channel())
+            self._channels.setdefault(place, _Channel())  # Watchers look for this one, even for a block's.
             if reads:
                 self._knows[lane] = self._after_acquiring(int(self._knows[lane]), channels)
             for scope, channel in enumerate(channels):
@@ -144,7 +144,8 @@ class Handoffs:
         )
         return ordered
 
-    def _owners(self, thread: Array) -> tuple[Array, Array, Array]:
+    def _owners(self, thread: Any) -> tuple[Any, Any, Any]:
+        """A thread, its warp and its block. It takes one number or an array."""
         in_block = thread % self._order.threads.per_block
         return thread, thread - in_block % WARP_SIZE, thread - in_block
 
@@ -159,8 +160,8 @@ class Handoffs:
         channel = self._channels.setdefault(name, _Channel())
         channel.releases += 1
         _join(channel.inherited, self._knowledge[self._knows[lane]])
-        for reach, owner in enumerate(self._owners(np.array(self._order.threads.first + lane))):
-            earlier = self._releases[reach, int(owner)]
+        for reach, owner in enumerate(self._owners(self._order.threads.first + lane)):
+            earlier = self._releases[reach, owner]
             # An earlier release on the same channel that reaches as far has said it all.
             if reach == _OWN or not any(r.channel == name and r.until >= until[reach] for r in earlier[-2:]):
                 earlier.append(_Release(name, channel.releases, until[reach], time))

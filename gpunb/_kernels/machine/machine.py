@@ -71,13 +71,20 @@ class Machine:
         self._giving_way: list[Frame] = []
         self._iterations: Counter[Block] = Counter()
         self._changes_at_latch: dict[Block, int] = {}
-        self._fruitless_polls = 0, self.memory.changes
+        self._fruitless_polls = 0, 0
         self.schedule(self._calls.start_kernel())
         while self._places:
             self._advance(merge(self._ready.pop(heapq.heappop(self._places))))
             if not self._places:
                 self._unblock()
         self.tracer.end_batch()
+
+    def close(self) -> None:
+        """Its parts refer to each other, and hold the caller's arrays and far larger records of them."""
+        for region in self.memory.regions.values():
+            region.buffer.history = None
+        vars(self.order).clear()
+        vars(self).clear()
 
     def schedule(self, frame: Frame) -> None:
         place = frame.place
@@ -194,8 +201,9 @@ class Machine:
         waits = memory.polled and self._changes_at_latch.get(latch) == memory.changes
         self._changes_at_latch[latch], memory.polled = memory.changes, False
         if waits:
-            polls, changes = self._fruitless_polls
-            self._fruitless_polls = polls + 1 if changes == memory.changes else 0, memory.changes
+            # A loop that reads new data, say for an atomicMax that seldom wins, is at work.
+            (polls, then), activity = self._fruitless_polls, memory.changes + memory.plain_reads
+            self._fruitless_polls = polls + 1 if then == activity else 0, activity
             if polls > MAX_FRUITLESS_POLLS:
                 raise CannotContinue(
                     f"A loop passed the limit of {MAX_FRUITLESS_POLLS:,} looks at a value that no"

@@ -50,6 +50,8 @@ class Memory:
         self._heap: Heap | None = None
         #: Goes up whenever memory that other threads can see may have changed.
         self.changes = 0
+        #: Goes up with each ordinary load from such memory.
+        self.plain_reads = 0
         #: Whether an atomic has come back having changed nothing, as those of a waiting thread do.
         self.polled = False
 
@@ -119,6 +121,7 @@ class Memory:
                 if not access.may_be_padding:
                     self._require_written(part, touch)
                 history.read(touch)
+                self.plain_reads += access.use is Use.READ
                 if access.use is Use.ATOMIC_READ:
                     self.polled = True
                     self._hand_off(part, touch, reads=True, writes=False)

@@ -73,7 +73,7 @@ class Tracer:
         count = min(region.size // dtype.itemsize, MAX_ELEMENTS)
         index = start + np.arange(count) * dtype.itemsize
         numbers = buffer.data[start : start + count * dtype.itemsize].view(dtype).tolist()
-        layout = "%.6g" if dtype.kind == "f" else "%d"
+        layout = "%.4g" if dtype.kind == "f" else "%d"
         values = [
             layout % n if known else None
             for n, known in zip(numbers, buffer.written[index].tolist(), strict=True)

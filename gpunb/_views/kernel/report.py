@@ -1,5 +1,6 @@
 """Describes a ``KernelReport``."""
 
+import textwrap
 from collections.abc import Iterator
 from dataclasses import astuple
 
@@ -10,7 +11,7 @@ from gpunb._views.parts import Column, Heading, Note, Part, Row, Table
 _MAX_PICTURES = 3
 _MAX_FINDINGS = 10
 _MAX_PRINTED_LINES = 20
-_MAX_SOURCE_CHARACTERS = 60
+_MAX_SOURCE_CHARACTERS = 50
 _RAN_ON = {"gpu": "; ran on the GPU", "interpreter": "; ran in the interpreter", None: ""}
 
 
@@ -62,7 +63,7 @@ def _traffic(report: KernelReport) -> Table:
     lines = [
         Row(
             [
-                f"{row.line}: {source.get(row.line, '').strip()[:_MAX_SOURCE_CHARACTERS]}",
+                f"{row.line}: {_shorten(source.get(row.line, ''))}",
                 *(f"{n:,}" for n in numbers),
             ]
         )
@@ -71,3 +72,7 @@ def _traffic(report: KernelReport) -> Table:
     titles = ("global accesses", "global sectors", "shared accesses", "bank conflicts")
     total = Row(["all lines", *(f"{sum(column):,}" for column in zip(*counts, strict=True))], lines)
     return Table([Column("memory traffic", "code"), *(Column(title, "number") for title in titles)], [total])
+
+
+def _shorten(code: str) -> str:
+    return textwrap.shorten(code, _MAX_SOURCE_CHARACTERS, placeholder=" ...")
