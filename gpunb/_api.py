@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gpunb._reports.collection import Collection
     from gpunb._reports.diagnosis import Diagnosis
     from gpunb._reports.holders import Holders, Leaks, OutOfMemory
+    from gpunb._reports.limits import Limits
     from gpunb._reports.memory_map import MemoryMap
     from gpunb._reports.profile import Cells, Profile
     from gpunb._reports.status import Status
@@ -70,6 +71,16 @@ def collect(hidden: bool = False, *, dry_run: bool = False) -> Collection:
     from gpunb._explain import collect
 
     return collect.collect(hidden, dry_run)
+
+
+def set_limit(limit: int | float | str | None) -> Limits:
+    """Set each GPU library's own limit on each card: a size such as ``"4GiB"``, ``"80%"``, or None for none.
+
+    It starts recording if that is off, and also applies to libraries that are imported later.
+    """
+    from gpunb._explain import limits
+
+    return limits.set_limit(limit)
 
 
 def holders() -> Holders:

@@ -40,8 +40,7 @@ def collect(hidden: bool, dry_run: bool) -> Collection:
             if hidden:
                 Namespaces().drop(census.hidden_slots)
             gc.collect()
-            for source in list(recording.sources.values()):
-                errors |= source.release_caches()
+            errors = recording.release_caches()
             after = _totals(recording)
         devices = sorted({*recording.books.devices, *expected}, key=display_order)
 

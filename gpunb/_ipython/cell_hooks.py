@@ -15,6 +15,7 @@ from IPython.core.inputtransformer2 import leading_empty_lines
 from IPython.display import display
 
 from gpunb import _faults
+from gpunb._ipython.settings import Gpunb
 from gpunb._record import places, recorder
 from gpunb._record.cells import Cell
 from gpunb._record.profiling import profiling
@@ -50,7 +51,7 @@ class _ThreadRuns(threading.local):
 
 class CellHooks:
     def __init__(self, shell: Any) -> None:
-        self.shows_footers = False
+        self.settings = Gpunb(shell)
         self._shell = shell
         self._runs = _ThreadRuns()
 
@@ -60,6 +61,7 @@ class CellHooks:
         return getattr(self._runs.stack[0].info, "cell_id", None) if self._runs.stack else None
 
     def install(self) -> None:
+        self._shell.configurables.append(self.settings)
         self._shell.events.register("pre_run_cell", self._before)
         self._shell.events.register("post_run_cell", self._after)
         self._shell.input_transformers_cleanup.append(self._comment_out_profile_line)
@@ -67,6 +69,8 @@ class CellHooks:
             places.name_cell_file(file, execution_count)
 
     def remove(self) -> None:
+        self._shell.configurables.remove(self.settings)
+        self.settings.close()
         self._shell.events.unregister("pre_run_cell", self._before)
         self._shell.events.unregister("post_run_cell", self._after)
         self._shell.input_transformers_cleanup.remove(self._comment_out_profile_line)
@@ -137,7 +141,7 @@ class CellHooks:
                 reading = run.recording.end_cell(run.cell)
             if run.profile is not None:
                 display(run.profile)
-            elif reading is not None and self.shows_footers:
+            elif reading is not None and self.settings.auto:
                 moved = tuple(u for u in reading.devices if max(u.rise, abs(u.net)) >= FOOTER_BYTES)
                 if moved:
                     display(Footer(moved))

@@ -63,6 +63,12 @@ def _parsers() -> dict[str, _Parser]:
         "--hidden", action="store_true", help="also drop results and the traceback that hold arrays"
     )
     gc.add_argument("--dry-run", action="store_true", help="only say what would be dropped and freed")
+    gc.add_argument(
+        "--idle", nargs="+", metavar="TIME", help="from now on, do so after being idle: 10m, or off"
+    )
+    add("limit", "set the libraries' own limits together").add_argument(
+        "limit", nargs="+", metavar="SIZE", help="4GiB, 80%% or none"
+    )
     add("plot", "the timeline as a matplotlib figure").add_argument(
         "-o", "--output", metavar="FILE", help="also save it, as .png, .svg or .pdf"
     )

@@ -66,7 +66,18 @@ class MemoryMagics:
         display(_api.memory_map())
 
     def _gc(self, arguments: argparse.Namespace) -> None:
-        display(_api.collect(arguments.hidden, dry_run=arguments.dry_run))
+        if not arguments.idle:
+            display(_api.collect(arguments.hidden, dry_run=arguments.dry_run))
+        elif arguments.hidden or arguments.dry_run:
+            raise UsageError("%gpumem gc: --idle only releases caches, and takes no other flag")
+        else:
+            print(self._hooks.settings.set_idle(" ".join(arguments.idle)))
+
+    def _limit(self, arguments: argparse.Namespace) -> None:
+        try:
+            display(_api.set_limit(" ".join(arguments.limit)))
+        except ValueError as error:
+            raise UsageError(f"%gpumem limit: {error}") from None
 
     def _pool(self, arguments: argparse.Namespace) -> None:
         pool_command.run(arguments)
@@ -76,9 +87,9 @@ class MemoryMagics:
 
     def _auto(self, arguments: argparse.Namespace) -> None:
         if arguments.switch:
-            self._hooks.shows_footers = arguments.switch == "on"
+            self._hooks.settings.auto = arguments.switch == "on"
         on = f"on, for cells that move at least {FOOTER_BYTES >> 20} MiB"
-        print(f"Footers are {on if self._hooks.shows_footers else 'off'}.")
+        print(f"Footers are {on if self._hooks.settings.auto else 'off'}.")
 
     def _watch(self, arguments: argparse.Namespace) -> None:
         view = _api.watch(static=arguments.static)

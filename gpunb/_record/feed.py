@@ -34,8 +34,7 @@ class RecorderFeed:
         return bool(self._recorder.cells.running)
 
     def poll(self) -> object:
-        if self.is_live:
-            self._books.read_caches()
+        self._recorder.poll()
         limits = [pool.limit() for pool in self._books.pools]
         last_failure = self._books.failures[-1].time if self._books.failures else None
         return self._books.ledger.version(), self._recorder.cells.edges, limits, last_failure

@@ -62,11 +62,28 @@ class Recorder:
             if fault_name(library) not in _faults.switched_off:
                 with _faults.contained(fault_name(library)):
                     source.reconcile()
-                    self.books.read_caches()
             if fault_name(library) in _faults.switched_off:
                 self._detach(library)
+        self.poll()
         if not native.is_recording() or _faults.switched_off.keys() & map(fault_name, SOURCES):
             self.books.ledger.mark_scopes_incomplete()
+
+    def poll(self) -> None:
+        """From any thread: read what has no events, which is the caches and the pools that are polled."""
+        if not self.is_live:
+            return
+        for library, source in list(self.sources.items()):
+            if fault_name(library) not in _faults.switched_off:
+                with _faults.contained(fault_name(library)):
+                    source.find_pools()
+        self.books.poll()
+
+    def release_caches(self) -> dict[str, str]:
+        """Returns, by device, why that failed."""
+        errors: dict[str, str] = {}
+        for source in list(self.sources.values()):
+            errors |= source.release_caches()
+        return errors
 
     def begin_cell(self, execution_count: int, source: str, file: str) -> Cell:
         self.reconcile()
@@ -94,6 +111,8 @@ class Recorder:
         with _faults.contained(fault_name(library)):
             self.sources[library] = pkgutil.resolve_name(SOURCES[library])(self.books)
             self.sources[library].attach()
+            if self.books.limit is not None:
+                self.sources[library].apply_limit()
 
     def _detach(self, library: str) -> None:
         with _faults.contained(fault_name(library)):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpunb._core import native
+from gpunb._reports.limits import AppliedLimit
 
 MAX_FAILURES = 100
 
@@ -119,6 +120,8 @@ class Books:
         self.devices: list[str] = []
         self.pools: list[PoolProbe] = []
         self.failures: deque[FailedRequest] = deque(maxlen=MAX_FAILURES)
+        #: As the user gave it to ``set_limit``.
+        self.limit: int | float | str | None = None
         #: Held while pools are added. Re-entrant, as a destructor may allocate at any point.
         self.lock = threading.RLock()
 
@@ -133,7 +136,7 @@ class Books:
     def pools_on(self, device: str) -> list[PoolProbe]:
         return [pool for pool in self.pools if pool.device == device]
 
-    def read_caches(self) -> None:
+    def poll(self) -> None:
         for pool in self.pools:
             if (held := pool.held()) is not None:
                 self.ledger.set_held(pool.id, held)
@@ -141,7 +144,7 @@ class Books:
     def note_failure(
         self, device: str, requested: int | None, site: int = 0, pool: int | None = None
     ) -> None:
-        self.read_caches()
+        self.poll()
         probes = self.pools_on(device)
         pools = {probe.id: self.ledger.usage(probe.id)[:2] for probe in probes}
         sizes = (probe.largest_free_block() for probe in probes if pool in (None, probe.id))
@@ -169,6 +172,13 @@ class Source:
 
     def reconcile(self) -> None:
         """At a scope's edges: check that nothing bypasses the ledger, and that the counters agree."""
+
+    def find_pools(self) -> None:
+        """From any thread, at each tick: add the pools that have come into use unannounced."""
+
+    def apply_limit(self) -> list[AppliedLimit]:
+        """Make ``books.limit`` the library's own, now or once the library starts."""
+        return []
 
     def release_caches(self) -> dict[str, str]:
         """Give cached memory back. Returns, by device, why that failed."""

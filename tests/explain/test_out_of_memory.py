@@ -24,7 +24,7 @@ def card(new_kernel):
 @pytest.fixture
 def real_card(new_kernel):
     kernel = new_kernel()
-    kernel.run(f"%load_ext gpunb{CUPY}")
+    kernel.run(f"# in place of PRETEND, to keep the line numbers\n%load_ext gpunb{CUPY}")
     return kernel
 
 
