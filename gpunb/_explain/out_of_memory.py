@@ -101,6 +101,7 @@ def explain(recording: Recorder, incident: Incident, since: float = 0.0) -> OutO
         recording.books.note_failure(shortage.device or _likeliest_card(recording), shortage.requested)
         failure = recording.books.failures[-1]
     _latest = _Explained(time.monotonic(), _investigate(recording, shortage, failure, incident.origin))
+    recording.explanations.append((failure.time, _latest.report))
     _explained.append(incident.fingerprint)
     return _latest.report
 

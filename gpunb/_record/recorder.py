@@ -5,6 +5,7 @@ import os
 import pkgutil
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from gpunb import _faults
@@ -13,9 +14,10 @@ from gpunb._record import places
 from gpunb._record.cells import Cell, CellLog
 from gpunb._record.scopes import Reading
 from gpunb._reports.devices import bound_of
+from gpunb._reports.holders import OutOfMemory
 from gpunb._reports.status import PoolStatus
 from gpunb._sources import SOURCES
-from gpunb._sources.base import Books, PoolProbe, Source, fault_name
+from gpunb._sources.base import MAX_FAILURES, Books, PoolProbe, Source, fault_name
 from gpunb._sources.imports import ImportWatcher
 
 
@@ -28,6 +30,8 @@ class Recorder:
         self.sources: dict[str, Source] = {}
         #: Called as cells start and end, and when recording stops.
         self.listeners: list[Callable[[], None]] = []
+        #: The out-of-memory errors that have been explained, each after its ``time.monotonic()``.
+        self.explanations: deque[tuple[float, OutOfMemory]] = deque(maxlen=MAX_FAILURES)
         self.is_live = False
         self.started = time.monotonic()
         self.started_on_wall_clock = time.time()
