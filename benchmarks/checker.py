@@ -95,17 +95,15 @@ def tutorial():
 
 
 def simulate_product(a, b, c):
-    from numba import cuda, float32
+    global cuda  # The simulator swaps this global for its stand-in while a kernel runs.
+    from numba import cuda
 
-    # The simulator swaps this global for its stand-in while a kernel runs.
-    globals()["cuda"] = cuda
-    cuda.jit(_numba_product)[(SIZE // TILE,) * 2, (TILE, TILE)](a, b, c, float32)
+    cuda.jit(_numba_product)[(SIZE // TILE,) * 2, (TILE, TILE)](a, b, c)
 
 
-def _numba_product(a, b, c, dtype):
-    cuda = globals()["cuda"]
-    tile_a = cuda.shared.array((TILE, TILE), dtype)
-    tile_b = cuda.shared.array((TILE, TILE), dtype)
+def _numba_product(a, b, c):
+    tile_a = cuda.shared.array((TILE, TILE), np.float32)
+    tile_b = cuda.shared.array((TILE, TILE), np.float32)
     x, y = cuda.threadIdx.x, cuda.threadIdx.y
     column, row = cuda.grid(2)
     total = 0.0

@@ -38,9 +38,8 @@ class Pace:
         used = time.thread_time() - self._started
         if used > _QUIET_SECONDS and (needed := used * self._blocks / blocks) > 3 * self._limit:
             raise CannotContinue(
-                f"After {blocks:,} of {self._blocks:,} blocks, the check would need about"
-                f" {needed:,.0f} s, and the"
-                f" time limit is {self._limit:g} s.",
+                f"After {blocks:,} of {self._blocks:,} blocks, the check would need about {needed:,.0f} s,"
+                f" and the time limit is {self._limit:g} s.",
                 "Check a smaller launch, or pass a larger `time_limit`.",
             )
 
@@ -54,8 +53,7 @@ class Pace:
         if now >= self._next_update:
             self._next_update = now + _SECONDS_BETWEEN_UPDATES
             self._shown = (
-                f"Checking {self._kernel}: {self._done:,} of {self._blocks:,} blocks done, {used:.0f}"
-                " s of at most"
-                f" {self._limit:g} s. Interrupt to stop."
+                f"Checking {self._kernel}: {self._done:,} of {self._blocks:,} blocks done, {used:.0f} s of"
+                f" at most {self._limit:g} s. Interrupt to stop."
             )
             print("\r" + self._shown, end="", file=sys.stderr, flush=True)

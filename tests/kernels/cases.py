@@ -452,6 +452,8 @@ _FAULTY = {
     },
     "early-exit": {
         "return after some work": "if (g >= n) { out[g] = -1;\nreturn; //!\n}\n__syncthreads(); //!\n",
+        "return after an arm that waits and returns": """if (t < 9) {
+            __syncthreads(); //!\nreturn; }\nif (n) return;\nout[g] = 1;""",
         "return in the else arm": "if (g < n) {\n__syncthreads(); //!\n} else {\nreturn; //!\n}",
         "return below the barrier in a loop": (
             "for (int i = 0; i < 3; i++) {\n__syncthreads(); //!\nif (i == t) return; }"
@@ -550,7 +552,8 @@ _FAULTY = {
     "uninitialized": {
         "guarded fill": "if (g < n) s[t] = in[g]; __syncthreads();\nout[g] = s[63 - t]; //!\n",
         "histogram that was never zeroed": "atomicAdd(s + t % 8, 1); //!\n",
-        "whole struct": """struct P { int a, b; }; --- __shared__ P p[2]; if (!t) p[0] = {1, 2}; __syncthreads();
+        "whole struct": """struct P { int a, b; }; --- __shared__ P p[2];
+            if (!t) p[0] = {1, 2}; __syncthreads();
             P copy = p[t & 1]; //!\nout[g] = copy.a + copy.b;""",
         "one field": """struct P { int a, b; }; --- __shared__ P p; if (!t) p.a = 1; __syncthreads();
             out[g] = p.a + p.b; //!\n""",

@@ -25,8 +25,8 @@ _NAMES_THAT_NVCC_KNOWS = re.compile(
 _PRELUDE = "--pre-include=gpunb_prelude.h"
 _HOST_CODE_ADVICE = (
     "This looks like host code. Leave out main(), functions and variables with no __global__, __device__ or"
-    " __constant__, calls such as cudaMalloc, <<<...>>> launches and host headers such as <iostream>."
-    " The launch and its arrays come from Python."
+    " __constant__, calls such as cudaMalloc, <<<...>>> launches and host headers such as <iostream>. The"
+    " launch and its arrays come from Python."
 )
 
 

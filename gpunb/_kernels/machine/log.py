@@ -8,7 +8,8 @@ from typing import get_args
 import numpy as np
 
 from gpunb._kernels.arrays import Array
-from gpunb._kernels.machine.access import Access, Touch, Use
+from gpunb._kernels.machine import races
+from gpunb._kernels.machine.access import Access, Touch
 from gpunb._kernels.machine.history import Conflict
 from gpunb._kernels.machine.regions import Region, padded
 from gpunb._kernels.machine.threads import Threads
@@ -19,18 +20,22 @@ MAX_FINDINGS_OF_A_KIND = 100
 
 _UNDEFINED = "That is undefined behaviour, even where a GPU seems to run it."
 _FIXES = {
-    "skipped": "Every thread of the block must reach the barrier. Keep the condition around the work, and"
-    " move"
-    " `__syncthreads()` out of it.",
-    "skipped in loop": "Give the loop the same number of turns in every thread of the block. Keep"
-    " thread-dependent"
-    " conditions around the work inside it, never around `__syncthreads()`.",
-    "places": "Barriers do not pair up across branches or calls. Let the branches end, then call"
-    " `__syncthreads()`"
-    " once for all threads.",
-    "returned": "Replace the `return` with a flag such as `bool active`, guard the work with it, and let"
-    " every"
-    " thread reach the barrier.",
+    "skipped": (
+        "Every thread of the block must reach the barrier. Keep the condition around the work, and move"
+        " `__syncthreads()` out of it."
+    ),
+    "skipped in loop": (
+        "Give the loop the same number of turns in every thread of the block. Keep thread-dependent"
+        " conditions around the work inside it, never around `__syncthreads()`."
+    ),
+    "places": (
+        "Barriers do not pair up across branches or calls. Let the branches end, then call"
+        " `__syncthreads()` once for all threads."
+    ),
+    "returned": (
+        "Replace the `return` with a flag such as `bool active`, guard the work with it, and let every"
+        " thread reach the barrier."
+    ),
     "mask": "Let every thread in the mask reach the call, or name only those that do: compute the mask with"
     " `__ballot_sync` before the branch.",
     "counted": "Make the barrier's thread count equal the number of threads that reach it.",
@@ -62,20 +67,7 @@ class Log:
 
     def findings(self) -> list[Finding]:
         """Worst first, without those that only echo another."""
-        found = list(self.entries.values())
-        races = [f for f in found if f.kind == "race" and f.severity == "error" and f.cell]
-        raced = {(f.cell.variable, line) for f in races if f.cell for line in f.lines}
-
-        def is_echo(finding: Finding) -> bool:
-            # Reading before a racing write finds nothing there, but the race is the fault.
-            minor = finding.kind == "uninitialized" or finding.severity == "note"
-            return (
-                minor
-                and bool(finding.cell)
-                and all((finding.cell and finding.cell.variable, n) in raced for n in finding.lines)
-            )
-
-        kept = _fold_races([finding for finding in found if not is_echo(finding)])
+        kept = races.folded(races.without_echoes(list(self.entries.values())))
         return sorted(kept, key=lambda finding: get_args(Kind).index(finding.kind))
 
     def groups(self, parties: Iterable[Party]) -> tuple[ThreadGroup, ...]:
@@ -98,9 +90,8 @@ class Log:
     def early_exit(self, parties: Sequence[Party]) -> None:
         lines = {line for party in parties if party.absent for line in party.lines}
         comment = (
-            "Current GPUs stop waiting for threads that have exited, but CUDA asks for a condition"
-            " that all of"
-            " them evaluate alike, and whatever those threads were to write is missing."
+            "Current GPUs stop waiting for threads that have exited, but CUDA asks for a condition that"
+            " they all evaluate alike, and whatever those threads were to write is missing."
         )
         self._add_meeting(
             ("early-exit", *sorted(lines)), "early-exit", "warning", parties, comment, "returned"
@@ -134,7 +125,7 @@ class Log:
             fix = "Nothing needs fixing while the values stay equal. One thread could do the write alone."
         else:
             message += ", so the result depends on which comes first."
-            fix = _race_fix(conflict, first, second)
+            fix = races.usual_fix(conflict, first, second)
         self._add(
             key, "race", "note" if conflict.same_value else "error", (first, second), message, fix, cell
         )
@@ -150,9 +141,8 @@ class Log:
                 ),
                 ", which no thread of the block has written. Shared memory starts with whatever was"
                 " left there.",
-                "Write every element that is read, with a neutral value for threads that have no"
-                " data, and then"
-                " call `__syncthreads()`.",
+                "Write every element that is read, with a neutral value for threads that have no data, and"
+                " then call `__syncthreads()`.",
                 cell,
             )
 
@@ -245,72 +235,10 @@ class Log:
         cell: Cell | None,
         more_lines: Iterable[int] = (),
     ) -> None:
-        if (
-            sum((f.kind, f.severity) == (kind, severity) for f in self.entries.values())
-            < MAX_FINDINGS_OF_A_KIND
-        ):
+        alike = sum((f.kind, f.severity) == (kind, severity) for f in self.entries.values())
+        if alike < MAX_FINDINGS_OF_A_KIND:
             lines = tuple(sorted({line for line in (*(g.line for g in groups), *more_lines) if line}))
             threads = tuple(sorted({thread for group in groups for thread in group.threads}))
             self.entries[key] = Finding(
                 kind, severity, lines, message, fix, groups[-1].block, threads, groups, cell
             )
-
-
-def _fold_races(findings: list[Finding]) -> list[Finding]:
-    """In an unrolled reduction every line races with every other.
-
-    Races that share a line and an array become one.
-    """
-    kept: list[Finding] = []
-    own_lines: dict[int, tuple[int, ...]] = {}
-    for finding in findings:
-        related = (
-            index
-            for index, other in enumerate(kept)
-            if (finding.kind, finding.severity) == (other.kind, other.severity) == ("race", "error")
-            and finding.cell
-            and other.cell
-            and finding.cell.variable == other.cell.variable
-            and set(finding.lines) & set(other.lines)
-        )
-        if (index := next(related, None)) is None:
-            kept.append(finding)
-        else:
-            own_lines.setdefault(index, kept[index].lines)
-            kept[index] = replace(kept[index], lines=tuple(sorted({*kept[index].lines, *finding.lines})))
-    for index, own in own_lines.items():
-        if others := [str(line) for line in kept[index].lines if line not in own]:
-            more = f" The same array also races at line{'s' * (len(others) > 1)} {', '.join(others)}."
-            kept[index] = replace(kept[index], message=kept[index].message + more)
-    return kept
-
-
-def _race_fix(conflict: Conflict, first: ThreadGroup, second: ThreadGroup) -> str:
-    uses = {conflict.earlier_use, conflict.later.use}
-    if first.block != second.block:
-        if Use.BLOCK_ATOMIC in uses:
-            return "An atomic ending in `_block` protects only within a block. Use the plain one."
-        return (
-            "`__syncthreads()` does not reach across blocks. Give each block its own cells, use"
-            " atomics, or split"
-            " the work into two launches."
-        )
-    barrier = "`__syncthreads()`"
-    if first.threads[0] // WARP_SIZE == second.threads[0] // WARP_SIZE:
-        barrier += " (or `__syncwarp()`, if only one warp takes part: its threads do not run in step)"
-    if all(use.is_plain_write for use in uses):
-        return (
-            f"Let one thread write each cell, or use an atomic. If both writes are meant, put {barrier}"
-            " between them."
-        )
-    if first.line == second.line:
-        return (
-            f"Read into a variable, call {barrier}, and then write. To add to one cell from many threads,"
-            " use `atomicAdd`."
-        )
-    if conflict.earlier_use.only_reads:
-        return (
-            f"Put {barrier} after the read at line {first.line}, so that all have read before line"
-            f" {second.line} overwrites it."
-        )
-    return f"Put {barrier} between the write at line {first.line} and line {second.line}."

@@ -208,9 +208,8 @@ class Machine:
                 raise CannotContinue(
                     f"A loop passed the limit of {MAX_FRUITLESS_POLLS:,} looks at a value that no"
                     " thread changes.",
-                    "Look for a flag that is never set or a lock that is never freed. Blocks may not"
-                    " run at the same"
-                    " time, so one must not wait for a later one.",
+                    "Look for a flag that is never set or a lock that is never freed. Blocks may not run at"
+                    " the same time, so one must not wait for a later one.",
                 )
         return waits or not self._iterations[latch] % _ITERATIONS_IN_A_TURN
 
