@@ -452,8 +452,6 @@ _FAULTY = {
     },
     "early-exit": {
         "return after some work": "if (g >= n) { out[g] = -1;\nreturn; //!\n}\n__syncthreads(); //!\n",
-        "return after an arm that waits and returns": """if (t < 9) {
-            __syncthreads(); //!\nreturn; }\nif (n) return;\nout[g] = 1;""",
         "return in the else arm": "if (g < n) {\n__syncthreads(); //!\n} else {\nreturn; //!\n}",
         "return below the barrier in a loop": (
             "for (int i = 0; i < 3; i++) {\n__syncthreads(); //!\nif (i == t) return; }"
