@@ -37,6 +37,18 @@ auto with_lock(Result (Ledger::*method)(Args...) const) {
   };
 }
 
+const char* name(Bound bound) {
+  return bound == Bound::kExact ? "exact" : bound == Bound::kLower ? "lower" : "upper";
+}
+
+void settle(Ledger& ledger, DeviceId device,
+            const std::vector<std::tuple<PoolId, Bytes, Bytes, Bytes, Bytes>>& rows) {
+  std::vector<PoolReading> readings;
+  for (const auto& [pool, used, held, least, most] : rows)
+    readings.push_back({pool, used, held, least, most});
+  locked([&] { ledger.settle(device, readings); });
+}
+
 double seconds(Nanos time) { return time / 1e9; }
 
 template <class Items, class Convert>
@@ -50,7 +62,7 @@ nb::list read_scope(const Ledger& ledger, uint64_t scope) {
   return to_list(locked([&] { return ledger.read_scope(scope); }), [](const ScopeUsage& usage) {
     auto lines =
         to_list(usage.lines, [](auto l) { return nb::make_tuple(l.site, l.allocated, l.at_peak, l.held); });
-    return nb::make_tuple(usage.start, usage.end, usage.peak, usage.exact, lines);
+    return nb::make_tuple(usage.start, usage.end, usage.peak.bytes, name(usage.peak.bound), lines);
   });
 }
 
@@ -114,6 +126,7 @@ void bind_ledger(nb::module_& module) {
       .def("release", [](Ledger& ledger, uintptr_t key) { locked([&] { ledger.release(key); }); })
       .def("set_held", with_lock(&Ledger::set_held))
       .def("reconcile", with_lock(&Ledger::reconcile))
+      .def("settle", settle)
       .def("mark_scopes_incomplete", with_lock(&Ledger::mark_scopes_incomplete))
       .def("open_scope", with_lock(&Ledger::open_scope))
       .def("read_scope", read_scope)
@@ -123,12 +136,12 @@ void bind_ledger(nb::module_& module) {
       .def("usage",
            [](const Ledger& ledger, PoolId pool) {
              const PoolUsage usage = locked([&] { return ledger.usage(pool); });
-             return nb::make_tuple(usage.used, usage.cached, usage.peak, usage.exact);
+             return nb::make_tuple(usage.used, usage.cached, usage.peak.bytes, name(usage.peak.bound));
            })
       .def("device_peak",
            [](const Ledger& ledger, DeviceId device) {
-             const Peak peak = locked([&] { return ledger.device_peak(device); });
-             return nb::make_tuple(peak.bytes, peak.exact);
+             const BoundedBytes peak = locked([&] { return ledger.device_peak(device); });
+             return nb::make_tuple(peak.bytes, name(peak.bound));
            })
       .def("find_block", find_block)
       .def("block_totals", block_totals)
@@ -143,6 +156,7 @@ void bind_ledger(nb::module_& module) {
 
   module.def("configure_sites", sites::configure);
   module.def("is_users_file", sites::is_users);
+  module.def("site_at", sites::at);
   module.def("want_frames", sites::want_frames);
   module.def("current_site", [] { return caller().site; });
   module.def("describe_site", [](SiteId id) {

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from gpunb._core import native
 from gpunb._devices.usage import read_devices
 from gpunb._record.recorder import Recorder
-from gpunb._reports.devices import bound_of
 from gpunb._reports.status import DeviceStatus
 from gpunb._reports.timeline import Band, Bucket, DeviceTimeline, Failure, Sample, Timeline
 
@@ -86,7 +85,7 @@ class RecorderFeed:
     def _device_timeline(self, status: DeviceStatus, since: float) -> DeviceTimeline:
         ledger, origin = self._books.ledger, self._recorder.started
         number = self._device_numbers().get(status.device)
-        peak, exact = (0, True) if number is None else ledger.device_peak(number)
+        peak, bound = (0, "exact") if number is None else ledger.device_peak(number)
         raw_buckets = [] if number is None else ledger.buckets_since(number, since)
         pools = tuple(map(self._recorder.pool_status, self._books.pools_on(status.device)))
         buckets = tuple(
@@ -94,7 +93,7 @@ class RecorderFeed:
             for start, end, high, samples in raw_buckets
         )
         return DeviceTimeline(
-            status.device, status.name, status.total, status.used, peak, bound_of(exact), pools, buckets
+            status.device, status.name, status.total, status.used, peak, bound, pools, buckets
         )
 
     def _bands(self, since: float) -> Iterator[Band]:

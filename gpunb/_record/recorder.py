@@ -13,7 +13,6 @@ from gpunb._core import native
 from gpunb._record import places
 from gpunb._record.cells import Cell, CellLog
 from gpunb._record.scopes import Reading
-from gpunb._reports.devices import bound_of
 from gpunb._reports.holders import OutOfMemory
 from gpunb._reports.status import PoolStatus
 from gpunb._sources import SOURCES
@@ -104,9 +103,9 @@ class Recorder:
     def pool_status(self, pool: PoolProbe) -> PoolStatus:
         if self.is_live and fault_name(pool.library) in _faults.switched_off:
             return PoolStatus(pool.device, pool.library, pool.name, None, None, None)
-        used, cached, peak, exact = self.books.ledger.usage(pool.id)
+        used, cached, peak, bound = self.books.ledger.usage(pool.id)
         return PoolStatus(
-            pool.device, pool.library, pool.name, used, cached, peak, bound_of(exact), pool.limit()
+            pool.device, pool.library, pool.name, used, cached, peak, bound, pool.limit()
         )
 
     def _attach(self, library: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpunb._record import places
-from gpunb._reports.devices import bound_of, display_order
+from gpunb._reports.devices import display_order
 from gpunb._reports.profile import DeviceUsage, LineUsage, Profile
 from gpunb._sources.base import Books
 
@@ -36,9 +36,9 @@ class Scope:
 
     def read(self) -> Reading:
         devices, sites = [], []
-        for number, (start, end, peak, exact, lines) in enumerate(self._books.ledger.read_scope(self._id)):
+        for number, (start, end, peak, bound, lines) in enumerate(self._books.ledger.read_scope(self._id)):
             name = self._books.devices[number]
-            devices.append(DeviceUsage(name, start, end, peak, peak - start, end - start, bound_of(exact)))
+            devices.append(DeviceUsage(name, start, end, peak, peak - start, end - start, bound))
             sites += [SiteUsage(number, *line) for line in lines]
         devices.sort(key=lambda usage: display_order(usage.device))
         return Reading(self.start, time.monotonic(), tuple(devices), sites)

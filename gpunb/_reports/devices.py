@@ -36,7 +36,3 @@ def parse_device(device: object) -> str:
 def display_order(device: str) -> tuple[int, int]:
     number = ordinal(device)
     return (0, number) if number is not None else (1, device == HOST)
-
-
-def bound_of(exact: bool) -> Bound:
-    return "exact" if exact else "lower"

@@ -39,8 +39,8 @@ class ModelScope:
             self.at_peak[device] = self.by_site(live, device)
 
     def check(self, reading, live):
-        for device, (start, end, peak, exact, lines) in enumerate(reading):
-            assert (start, end, exact) == (self.start[device], self.by_site(live, device).total(), True)
+        for device, (start, end, peak, bound, lines) in enumerate(reading):
+            assert (start, end, bound) == (self.start[device], self.by_site(live, device).total(), "exact")
             assert peak == self.at_peak[device].total()
             assert +Counter({site: at_peak for site, _, at_peak, _ in lines}) == +self.at_peak[device]
             assert all(allocated == self.allocated[device, site] for site, allocated, _, _ in lines)
@@ -110,7 +110,7 @@ def test_a_devices_peak_is_joint_and_not_the_sum_of_its_pools_peaks():
     for pool in (0, 1):
         ledger.allocate(pool, 1, 100, 0)
         ledger.release(1)
-    assert ledger.device_peak(0) == (100, True)
+    assert ledger.device_peak(0) == (100, "exact")
 
 
 def test_a_missed_free_leaves_a_true_lower_bound():
@@ -120,4 +120,35 @@ def test_a_missed_free_leaves_a_true_lower_bound():
     ledger.allocate(pool, 1, 1500, 0)
     ledger.release(1)
     ledger.reconcile(pool, 0)  # the older 1000 went at some point: the true peak is 1500 or 2500
-    assert ledger.read_scope(scope)[0][:4] == (1000, 0, 1500, False)
+    assert ledger.read_scope(scope)[0][:4] == (1000, 0, 1500, "lower")
+
+
+UNKNOWN = 2**60
+steps = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 9)), max_size=6)
+
+
+@given(st.lists(steps, max_size=6), st.booleans())
+def test_a_peak_with_polled_pools_is_exact_or_a_true_bound(intervals, last_is_blind):
+    """Pool 0 has events. Pools 1 and 2 are read after each interval, and pool 2 may not know its own high."""
+    ledger = native.Ledger()
+    for _ in range(3):
+        ledger.add_pool(0, 0, 0)
+    scope, used, true_peak, movers = ledger.open_scope(), [0, 0, 0], 0, []
+    for interval in intervals:
+        start, highs = list(used), list(used)
+        for pool, level in interval:
+            if pool == 0:
+                ledger.release(1)
+                ledger.allocate(0, 1, level, 0)
+            used[pool], highs[pool] = level, max(highs[pool], level)
+            true_peak = max(true_peak, sum(used))
+        readings = [(pool, used[pool], 0, highs[pool], highs[pool]) for pool in (1, 2)]
+        if last_is_blind and any(pool == 2 for pool, _ in interval):
+            readings[1] = (2, used[2], 0, max(start[2], used[2]), UNKNOWN)
+        ledger.settle(0, readings)
+        movers.append({pool for pool, _ in interval})
+    _, end, peak, bound, _ = ledger.read_scope(scope)[0]
+    assert end == sum(used)
+    assert {"exact": peak == true_peak, "lower": peak <= true_peak, "upper": peak >= true_peak}[bound]
+    if not last_is_blind and all(len(pools) <= 1 for pools in movers):
+        assert bound == "exact"

@@ -10,13 +10,17 @@ PoolId Ledger::add_pool(DeviceId device_id, Bytes used, Bytes held) {
   for (Scope& scope : scopes_) {
     scope.devices.resize(devices_.size());
     scope.devices[device_id].start += used;
-    scope.devices[device_id].peak.bytes += used;
+    scope.devices[device_id].peak.shift(used);
   }
   Device& device = devices_[device_id];
   close_bucket(device);
-  pools_.push_back({device_id, 0, 0, 0, 0, used, {}});
+  pools_.push_back({device_id, 0, 0, 0, 0, used, Peak()});
   device.pools.push_back(pools_.size() - 1);
+  // It changes the baseline, and is no event.
+  const bool had_events = device.had_events;
+  device.unsettled_high += used;
   change_pool(pools_.back(), used, held);
+  device.had_events = had_events;
   return device.pools.back();
 }
 
@@ -63,6 +67,49 @@ void Ledger::reconcile(PoolId pool_id, Bytes used) {
   change_pool(pool, missed, pool.held);
 }
 
+// Events since the last call saw these pools as they were then. If only one thing has moved since, the
+// joint peak is known; otherwise the highs may not have coincided, and their sum is an upper bound.
+void Ledger::settle(DeviceId device_id, const std::vector<PoolReading>& readings) {
+  Device& device = devices_.at(device_id);
+  Range joint{0, device.unsettled_high, device.unsettled_high};
+  Bytes stale = 0, used = device.used, highest_alone = 0;
+  size_t moved = 0;
+  for (const PoolReading& reading : readings) {
+    const Pool& pool = pools_.at(reading.pool);
+    if (reading.used == pool.used && reading.most_high <= pool.used) continue;
+    ++moved;
+    stale += pool.used;
+    used += reading.used - pool.used;
+    highest_alone = std::max(highest_alone, reading.least_high);
+    joint.likely += reading.least_high - pool.used;
+    joint.possible += std::min(reading.most_high, Peak::kUnknown) - pool.used;
+  }
+  const Bytes unmoved = device.had_events ? 0 : device.used - stale;
+  joint.certain = std::max({used, unmoved + highest_alone, device.unsettled_high - stale});
+
+  // Falls first, so that no state that never was counts as a peak.
+  for (const bool rises : {false, true}) {
+    for (const PoolReading& reading : readings) {
+      Pool& pool = pools_[reading.pool];
+      const bool is_news =
+          reading.used != pool.used || reading.held != pool.held || reading.least_high > pool.used;
+      if (!is_news || (reading.used > pool.used) != rises) continue;
+      change_pool(pool, reading.used - pool.used, reading.held);
+      pool.high = std::max(pool.high, reading.least_high);
+    }
+  }
+  for (const PoolReading& reading : readings) {
+    pools_[reading.pool].peak.settle({reading.least_high, reading.least_high, reading.most_high});
+  }
+  const auto settle_peak = [&](Peak& peak) { moved ? peak.settle(joint) : peak.settle(); };
+  settle_peak(device.peak);
+  for (Scope& scope : scopes_) settle_peak(scope.devices[device_id].peak);
+  if (moved)
+    device.high = std::max(device.high, joint.possible > joint.likely ? joint.certain : joint.likely);
+  device.unsettled_high = device.used;
+  device.had_events = false;
+}
+
 void Ledger::allow_for_missed(Pool& pool, Bytes missed) {
   pool.peak.allow_for(missed, 0);
   devices_[pool.device].peak.allow_for(missed, 0);
@@ -95,6 +142,8 @@ void Ledger::change_pool(Pool& pool, Bytes change, Bytes held) {
   pool.peak.bytes = std::max(pool.peak.bytes, pool.used);
   device.high = std::max(device.high, device.used);
   device.peak.bytes = std::max(device.peak.bytes, device.used);
+  device.unsettled_high = std::max(device.unsettled_high, device.used);
+  device.had_events |= change != 0;
   if (change <= 0) return;
   for (Scope& scope : scopes_) scope.devices[pool.device].observe(device.used);
 }
@@ -155,7 +204,7 @@ std::vector<ScopeUsage> Ledger::read_scope(uint64_t id) const {
   for (DeviceId device_id = 0; device_id < devices_.size(); ++device_id) {
     const Device& device = devices_[device_id];
     const DeviceScope& seen = scope.devices[device_id];
-    ScopeUsage usage{seen.start, device.used, seen.peak.bytes, seen.peak.exact && scope.complete, {}};
+    ScopeUsage usage{seen.start, device.used, seen.peak.read(scope.complete), {}};
     for (SiteId site = 0; site < device.lines.size(); ++site) {
       const Bytes held = device.lines[site].held;
       const LineUsage line{site, seen.allocated(site), seen.at_peak(site, held), held};
@@ -190,7 +239,7 @@ void Ledger::finish() {
 
 PoolUsage Ledger::usage(PoolId pool_id) const {
   const Pool& pool = pools_.at(pool_id);
-  return {pool.used, pool.cached(), pool.peak.bytes, pool.peak.exact};
+  return {pool.used, pool.cached(), pool.peak.read()};
 }
 
 std::vector<Bucket> Ledger::buckets_since(DeviceId device_id, Nanos time) const {

@@ -10,8 +10,8 @@
 namespace gpunb {
 
 struct PoolUsage {
-  Bytes used, cached, peak;
-  bool exact;
+  Bytes used, cached;
+  BoundedBytes peak;
 };
 
 struct LineUsage {
@@ -20,9 +20,15 @@ struct LineUsage {
 };
 
 struct ScopeUsage {
-  Bytes start, end, peak;
-  bool exact;
+  Bytes start, end;
+  BoundedBytes peak;
   std::vector<LineUsage> lines;
+};
+
+// A pool that has no events, read now. Its highest use since the last reading lies between the two highs.
+struct PoolReading {
+  PoolId pool;
+  Bytes used, held, least_high, most_high;
 };
 
 // One recording: the live blocks, the bytes by pool and by line, the open scopes and the history.
@@ -47,6 +53,8 @@ class Ledger {
   void set_held(PoolId pool, Bytes held);
   // Books any difference from the pool's own counter as untracked.
   void reconcile(PoolId pool, Bytes used);
+  // Takes the readings of all the device's pools that have no events.
+  void settle(DeviceId device, const std::vector<PoolReading>& readings);
   void mark_scopes_incomplete();
 
   uint64_t open_scope();
@@ -58,7 +66,7 @@ class Ledger {
   void finish();
 
   PoolUsage usage(PoolId pool) const;
-  Peak device_peak(DeviceId device) const { return devices_.at(device).peak; }
+  BoundedBytes device_peak(DeviceId device) const { return devices_.at(device).peak.read(); }
   const BlockTable& blocks() const { return blocks_; }
   std::vector<Bucket> buckets_since(DeviceId device, Nanos time) const;
   bool has_merged_buckets(DeviceId device) const { return devices_.at(device).buckets.has_merged(); }
@@ -86,8 +94,10 @@ class Ledger {
 
   struct Device {
     Bytes used = 0;
-    Bytes high = 0;          // within the open bucket
-    Nanos bucket_start = 0;  // 0 while no bucket is open
+    Bytes high = 0;            // within the open bucket
+    Bytes unsettled_high = 0;  // since the last `settle`
+    bool had_events = false;   // likewise
+    Nanos bucket_start = 0;    // 0 while no bucket is open
     Peak peak;
     std::vector<Line> lines;  // by site
     std::vector<PoolId> pools;

@@ -3,22 +3,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "ledger/types.h"
+#include "ledger/peak.h"
 
 namespace gpunb {
-
-// A highest value, which is exact until the ledger is found to have missed events.
-struct Peak {
-  Bytes bytes = 0;
-  bool exact = true;
-
-  // `missed` is the pool's own count less the ledger's. Frees that went unseen may have inflated
-  // the peak, so they come off it, which leaves a true lower bound.
-  void allow_for(Bytes missed, Bytes known_floor) {
-    exact = false;
-    bytes = std::max(bytes + std::min<Bytes>(missed, 0), known_floor);
-  }
-};
 
 // What one scope has seen of one device.
 //

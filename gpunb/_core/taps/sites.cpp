@@ -105,13 +105,11 @@ CodeNotes& notes_of(PyCodeObject* code) {
   return notes ? *static_cast<CodeNotes*>(notes) : add_notes(code);
 }
 
-[[gnu::noinline]] SiteId intern(SiteId parent, PyCodeObject* code, int instruction) {
-  const int line = std::max(PyCode_Addr2Line(code, instruction * 2), 0);
-  const std::string file = utf8(code->co_filename);
+SiteId intern(SiteId parent, const std::string& file, int line, const std::string& function_name) {
   if (auto known = tables.ids.find({parent, file, line}); known != tables.ids.end()) return known->second;
   if (tables.sites.size() >= kMaxSites) return parent;
   const std::string& stored_file = *tables.names.insert(file).first;
-  const std::string& function = *tables.names.insert(utf8(code->co_qualname)).first;
+  const std::string& function = *tables.names.insert(function_name).first;
   tables.sites.push_back({parent, line, &stored_file, &function});
   return tables.ids[{parent, stored_file, line}] = tables.sites.size() - 1;
 }
@@ -121,7 +119,10 @@ SiteId site_of(GpunbFrame* frame, SiteId parent) {
   if (!code) return parent;
   const int instruction = gpunb_instruction(frame);
   auto [entry, is_new] = notes_of(code).sites.try_emplace({parent, instruction}, parent);
-  if (is_new) entry->second = intern(parent, code, instruction);
+  if (is_new) {
+    const int line = std::max(PyCode_Addr2Line(code, instruction * 2), 0);
+    entry->second = intern(parent, utf8(code->co_filename), line, utf8(code->co_qualname));
+  }
   return entry->second;
 }
 
@@ -182,6 +183,10 @@ SiteId current(PyThreadState* thread) noexcept try {
   return innermost ? site_of(innermost, kUnknownSite) : kUnknownSite;
 } catch (const std::bad_alloc&) {
   return kUnknownSite;
+}
+
+SiteId at(SiteId parent, const std::string& file, int line, const std::string& function) {
+  return owner_of(file) == Owner::kHidden ? parent : intern(parent, file, line, function);
 }
 
 bool is_users(const std::string& file) { return owner_of(file) == Owner::kUser; }

@@ -33,6 +33,9 @@ void want_frames(int change);
 // The innermost line outside libraries or, if the thread has none, its innermost line.
 SiteId current(PyThreadState* thread) noexcept;
 
+// For a stack that a library has recorded itself.
+SiteId at(SiteId parent, const std::string& file, int line, const std::string& function);
+
 bool is_users(const std::string& file);
 
 Site describe(SiteId site);
