@@ -100,8 +100,7 @@ class DriverPooled final : public Uncached {
 
   void give_back(Piece* piece) noexcept override {
     Allocation* allocation = static_cast<Allocation*>(piece);
-    if (!lanes_.is_usable(*piece->lane)) return park(allocation);
-    free(allocation, piece->lane->identity.handle);
+    if (!lanes_.try_on_stream(*piece->lane, [&](cu::Stream stream) { free(allocation, stream); })) park(allocation);
   }
 
   void trim() override {

@@ -1,9 +1,11 @@
 #include "pool/lanes.h"
 
+#include <thread>
+
 namespace gpunb {
 namespace {
 
-std::atomic<int> announced_captures{0};
+std::atomic<int> announced_captures{0}, fences{0};
 
 // Counts down, to stay clear of the driver's own numbers.
 uint64_t per_thread_stream_id() {
@@ -50,7 +52,20 @@ std::shared_ptr<std::atomic<bool>> watch_graph(cu::Stream stream) {
 
 }  // namespace
 
-void announce_capture(int change) { announced_captures += change; }
+void announce_capture(int change) {
+  announced_captures += change;
+  while (change > 0 && fences && !cu::is_forked_child()) std::this_thread::yield();
+}
+
+CaptureFence::CaptureFence() {
+  ++fences;
+  holds_ = !announced_captures;
+  if (!holds_) --fences;
+}
+
+CaptureFence::~CaptureFence() {
+  if (holds_) --fences;
+}
 
 Lanes::Lanes(Gpu* gpu, bool host_can_reach, Settle settle)
     : gpu_(gpu),
@@ -87,6 +102,7 @@ Lane* Lanes::look_up(const StreamIdentity& identity) noexcept {
 Lane& Lanes::open(const StreamIdentity& identity, StreamAnchor anchor) {
   Lane* lane = find(identity);
   if (!lane) {
+    settle_idle(nullptr);
     drop_unused(nullptr);
     Lane fresh;
     fresh.identity = identity;
@@ -121,8 +137,9 @@ bool Lanes::is_still_capturing(const Lane& lane) const noexcept {
 
 void Lanes::settle_idle(const Lane* user) {
   for (auto& [key, lane] : lanes_) {
-    if (&lane == user || !lane.cached || !is_usable(lane)) continue;
-    const cu::Status status = cu::query_stream.attempt(lane.identity.handle);
+    if (&lane == user || !lane.cached) continue;
+    cu::Status status = cu::kNotReady;
+    try_on_stream(lane, [&](cu::Stream stream) { status = cu::query_stream.attempt(stream); });
     if (status == cu::kSuccess) {
       settle_(lane);
     } else if (status != cu::kNotReady) {
@@ -135,9 +152,9 @@ Lane* Lanes::wait_for_lender(const Lane& user, const std::function<bool(const La
   // An event would not hold back the host, and cannot lead into a capture.
   if (host_can_reach_ || user.is_capture()) return nullptr;
   for (auto& [key, lane] : lanes_) {
-    if (&lane == &user || !lane.cached || !has_room(lane) || !is_usable(lane)) continue;
+    if (&lane == &user || !lane.cached || !has_room(lane)) continue;
     if (!event_) cu::create_event(&event_, cu::kEventDisableTiming);
-    cu::record_event(event_, lane.identity.handle);
+    if (!try_on_stream(lane, [&](cu::Stream stream) { cu::record_event(event_, stream); })) continue;
     cu::wait_for_event(user.identity.handle, event_, 0);
     return &lane;
   }
@@ -147,7 +164,8 @@ Lane* Lanes::wait_for_lender(const Lane& user, const std::function<bool(const La
 bool Lanes::synchronize() {
   if (!gpu_) return true;
   const std::vector<Gpu*> gpus = gpus_in_reach();
-  if (is_anything_capturing(gpus)) return false;
+  const CaptureFence fence;
+  if (!fence || is_anything_capturing(gpus)) return false;
   // Before the wait: a graph that dies during it may have been launched during it too.
   std::vector<Lane*> finished;
   for (auto& [key, lane] : lanes_) {
@@ -176,7 +194,6 @@ std::vector<Gpu*> Lanes::gpus_in_reach() const {
 }
 
 bool Lanes::is_anything_capturing(const std::vector<Gpu*>& gpus) const {
-  if (announced_captures > 0) return true;
   for (Gpu* gpu : gpus) {
     const Gpu::Scope scope(gpu);
     if (is_capturing(cu::kLegacyStream)) return true;

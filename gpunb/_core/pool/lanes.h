@@ -40,8 +40,22 @@ struct Lane {
 };
 
 // While more calls have passed +1 than -1, no pool synchronises a device. Pools find most captures by
-// themselves, but not one on a non-blocking stream that they have never served.
+// themselves, but not one on a non-blocking stream that they have never served. Passing +1 waits for the
+// pools that are synchronising already.
 void announce_capture(int change);
+
+// While it lasts, no announced capture can begin. False if one has begun.
+class CaptureFence {
+ public:
+  CaptureFence();
+  CaptureFence(const CaptureFence&) = delete;
+  ~CaptureFence();
+
+  explicit operator bool() const { return holds_; }
+
+ private:
+  bool holds_;
+};
 
 // The lanes of one pool, and all that it knows about the order of work on them.
 // Apart from identify(), it needs the pool's lock, and the pool's device current.
@@ -65,9 +79,15 @@ class Lanes {
   }
   Lane& open(const StreamIdentity& identity, StreamAnchor anchor);
 
-  // Whether this thread can queue work on the lane's stream now, and not into a capture.
-  bool is_usable(const Lane& lane) const noexcept;
-  // Whether it can do so into the lane's own capture.
+  // Calls `use` if this thread can queue work on the lane's stream now, and not into a capture.
+  template <class Use>
+  bool try_on_stream(const Lane& lane, Use use) const {
+    const CaptureFence fence;
+    if (!fence || !is_usable(lane)) return false;
+    use(lane.identity.handle);
+    return true;
+  }
+  // Whether this thread can queue work into the lane's own capture.
   bool is_still_capturing(const Lane& lane) const noexcept;
 
   // Settles the lanes, other than `user`, whose streams have run dry. Waits for nothing.
@@ -84,6 +104,7 @@ class Lanes {
 
  private:
   StreamIdentity identify_slowly(cu::Stream handle) const;
+  bool is_usable(const Lane& lane) const noexcept;
   Lane* look_up(const StreamIdentity& identity) noexcept;
   bool is_anything_capturing(const std::vector<Gpu*>& gpus) const;
   std::vector<Gpu*> gpus_in_reach() const;

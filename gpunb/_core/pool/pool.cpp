@@ -173,12 +173,13 @@ void Pool::give_back(Piece* piece) noexcept {
 void Pool::poison(const Piece& piece) {
   const Lane& lane = *piece.lane;
   const bool on_host = resource_->host_can_reach();
-  if (!on_host && (lanes_.is_usable(lane) || lanes_.is_still_capturing(lane)))
-    return cu::fill(piece.data, kPoison, piece.requested, lane.identity.handle);
+  const auto fill = [&](cu::Stream stream) { cu::fill(piece.data, kPoison, piece.requested, stream); };
+  if (!on_host && lanes_.is_still_capturing(lane)) return fill(lane.identity.handle);
+  if (!on_host && lanes_.try_on_stream(lane, fill)) return;
   // A graph that lives on still needs its memory as it is.
   if ((lane.is_capture() && *lane.graph_is_alive) || !lanes_.synchronize()) return;
   if (on_host) return void(std::memset((void*)piece.data, kPoison, piece.requested));
-  cu::fill(piece.data, kPoison, piece.requested, cu::kLegacyStream);
+  fill(cu::kLegacyStream);
   cu::synchronize_stream(cu::kLegacyStream);
 }
 

@@ -114,7 +114,7 @@ void bind_pool(nb::module_& module) {
     return nb::make_tuple(gpu.total(), gpu.supports(cu::kSupportsVirtualMemory),
                           gpu.supports(cu::kSupportsPools));
   });
-  module.def("announce_capture", announce_capture);
+  module.def("announce_capture", [](int change) { without_gil([=] { announce_capture(change); }); });
   module.def("release_abandoned_pools", release_abandoned_pools);
 }
 
