@@ -43,7 +43,7 @@ class Pool:
         self._core = native.PoolCore(self._target.memory, self._target.ordinal, self._kind, self._poison)
         self._core.limit = parse_limit(limit, self._target.total)
         self._host_order = ordering.HostOrder()
-        #: True once `use_pool` has taken it from under its library.
+        #: `use_pool` has taken it from under its library, and nobody has used it since.
         self._is_retired = False
         if self.device != HOST:
             captures.watch_cupy()
@@ -76,6 +76,9 @@ class Pool:
         """
         size = parse_size(nbytes)
         alignment = _checked_alignment(alignment)
+        if self._is_retired:
+            self._is_retired = False
+            registry.add(self)
         handle, anchor, lease = 0, None, None
         if self.device != HOST:
             handle, anchor = ordering.cuda_stream(stream, self._target.ordinal, self.device == PINNED)

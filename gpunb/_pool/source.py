@@ -10,6 +10,10 @@ from gpunb._pool.pool import LIBRARY, Pool
 from gpunb._sources.base import Books, PoolProbe, SegmentLayout, Source, Span
 
 
+def _is_spent(pool: Pool) -> bool:
+    return pool._is_retired and not pool._core.held
+
+
 @dataclass(eq=False)
 class _Probe(PoolProbe):
     member: weakref.ref[Pool] | None = None
@@ -25,7 +29,7 @@ class _Probe(PoolProbe):
 
     def is_gone(self) -> bool:
         pool = self.pool()
-        return pool is None or (pool._is_retired and not pool._core.held)
+        return pool is None or _is_spent(pool)
 
     def segments(self) -> list[SegmentLayout] | None:
         pool = self.pool()
@@ -49,7 +53,8 @@ class PoolSource(Source):
     def attach(self) -> None:
         registry.source = self
         for pool in registry.pools():
-            self.show(pool)
+            if not _is_spent(pool):
+                self.show(pool)
 
     def detach(self) -> None:
         registry.source = None

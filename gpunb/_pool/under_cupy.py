@@ -12,14 +12,18 @@ from cupy_backends.cuda.api import runtime as backend_runtime
 from gpunb._core import native
 from gpunb._pool import captures, ordering
 from gpunb._pool.pool import Pool
+from gpunb._reports.sizes import MAX_SIZE, parse_size
+
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 
 class _PinnedMemory:
     """What ``PinnedMemoryPointer`` needs. The block goes back when this is dropped."""
 
     def __init__(self, pool: Pool, size: int) -> None:
-        self._buffer = pool.allocate(size, 0)
-        self.ptr, self.size = self._buffer.ptr, size
+        # Every copy to the device comes here, so `Pool.allocate` and its checks are skipped.
+        self._lease = pool._core.allocate(pool, size, 256, 0, None) if size else None
+        self.ptr, self.size = self._lease.address if self._lease else 0, size
 
     def __int__(self) -> int:
         return self.ptr
@@ -74,8 +78,10 @@ def _anchor_for(card: int) -> object:
 
 
 def _allocate_pinned(pool: Callable[[], Pool], size: int) -> Any:
+    if type(size) is not int or not 0 <= size <= MAX_SIZE:
+        size = parse_size(size)
     try:
         return pinned_memory.PinnedMemoryPointer(_PinnedMemory(pool(), size), 0)
     except MemoryError as error:
         # On this error, and no other, CuPy's copies fall back to pageable memory.
-        raise runtime.CUDARuntimeError(runtime.errorMemoryAllocation) from error
+        raise runtime.CUDARuntimeError(_OUT_OF_MEMORY) from error

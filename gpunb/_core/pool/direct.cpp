@@ -100,7 +100,8 @@ class DriverPooled final : public Uncached {
 
   void give_back(Piece* piece) noexcept override {
     Allocation* allocation = static_cast<Allocation*>(piece);
-    if (!lanes_.try_on_stream(*piece->lane, [&](cu::Stream stream) { free(allocation, stream); })) park(allocation);
+    if (!lanes_.try_on_stream(*piece->lane, [&](cu::Stream stream) { free(allocation, stream); }))
+      park(allocation);
   }
 
   void trim() override {

@@ -45,7 +45,8 @@ struct Stream {
 
   static Stream create(bool is_anchored) {
     const cu::Stream handle = pretend_create_stream();
-    return {handle, StreamAnchor((void*)handle, [](void* s) { pretend_destroy_stream(cu::Stream(s)); }), is_anchored};
+    return {handle, StreamAnchor((void*)handle, [](void* s) { pretend_destroy_stream(cu::Stream(s)); }),
+            is_anchored};
   }
 };
 
@@ -74,7 +75,8 @@ class Model {
 
   Address allocate(size_t size, const Stream& stream, size_t alignment = kAlignment) {
     Piece* piece = pool_->try_allocate(size, alignment, stream.handle);
-    if (!piece) piece = pool_->allocate(size, alignment, stream.handle, stream.is_anchored ? stream.life : nullptr);
+    if (!piece)
+      piece = pool_->allocate(size, alignment, stream.handle, stream.is_anchored ? stream.life : nullptr);
     const Address data = piece->data;
     CHECK(data % alignment == 0);
     if (on_host) {
@@ -133,7 +135,10 @@ class Model {
 class User {
  public:
   User(Model& model, unsigned seed, size_t largest) : model_(model), random_(seed), largest_(largest) {
-    if (!model.on_host) streams_.insert(streams_.end(), {{cu::kPerThreadStream}, Stream::create(true), Stream::create(true), Stream::create(false)});
+    if (!model.on_host)
+      streams_.insert(
+          streams_.end(),
+          {{cu::kPerThreadStream}, Stream::create(true), Stream::create(true), Stream::create(false)});
   }
   ~User() {
     for (void* graph : graphs_) pretend_destroy_graph(graph);
@@ -240,7 +245,8 @@ void each_call_fails(const Setup& setup) {
       left = pretend_countdown();
       pretend_fail(0, 0);
       model.check_books();
-      CHECK(status == cu::kOutOfMemory ? !user.failures[Failure::Cause::kOther] : !user.failures[Failure::Cause::kExhausted]);
+      CHECK(status == cu::kOutOfMemory ? !user.failures[Failure::Cause::kOther]
+                                       : !user.failures[Failure::Cause::kExhausted]);
       reported += user.failures[Failure::Cause::kOther];
     }
     CHECK(status == cu::kOutOfMemory || reported > 10);
@@ -270,7 +276,8 @@ void stream_order(const Setup& setup) {
   const Stream first = Stream::create(true), second = Stream::create(true);
   const size_t events = pretend_events_recorded(), waits = pretend_synchronizations();
   const Address address = model.allocate(128 * kMiB, first);
-  for (int round = 0; round < 10; ++round) CHECK(model.free_one(0) && model.allocate(128 * kMiB, first) == address);
+  for (int round = 0; round < 10; ++round)
+    CHECK(model.free_one(0) && model.allocate(128 * kMiB, first) == address);
   CHECK(model.free_one(0) && pretend_events_recorded() == events);
 
   CHECK(model.allocate(128 * kMiB, second) == address && pretend_events_recorded() == events + 1);
@@ -312,11 +319,13 @@ void streams_are_let_go(const Setup& setup) {
 }  // namespace
 
 int main(int count, char** arguments) {
-  const std::map<std::string, void (*)(const Setup&)> scenarios{
-      {"one_thread", one_thread},           {"many_threads", many_threads},
-      {"each_call_fails", each_call_fails}, {"lost_context", lost_context},
-      {"stream_order", stream_order},       {"unannounced_capture", unannounced_capture},
-      {"streams_are_let_go", streams_are_let_go}};
+  const std::map<std::string, void (*)(const Setup&)> scenarios{{"one_thread", one_thread},
+                                                                {"many_threads", many_threads},
+                                                                {"each_call_fails", each_call_fails},
+                                                                {"lost_context", lost_context},
+                                                                {"stream_order", stream_order},
+                                                                {"unannounced_capture", unannounced_capture},
+                                                                {"streams_are_let_go", streams_are_let_go}};
   CHECK(count == 2);
   for (const Setup& setup : kSetups) {
     std::fprintf(stderr, "%s\n", setup.name);

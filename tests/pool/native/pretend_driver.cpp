@@ -76,7 +76,8 @@ thread_local std::vector<void*> contexts;
 size_t stream_of(uintptr_t handle) {
   if (handle <= cu::kLegacyStream) return 0;
   thread_local size_t per_thread = 0;
-  if (handle == cu::kPerThreadStream && !per_thread) m.streams.emplace_back(), per_thread = m.streams.size() - 1;
+  if (handle == cu::kPerThreadStream && !per_thread)
+    m.streams.emplace_back(), per_thread = m.streams.size() - 1;
   if (handle == cu::kPerThreadStream) return per_thread;
   require(m.handles.count(handle), "a destroyed stream was used");
   return m.handles[handle];
@@ -99,7 +100,8 @@ void require_mapped(uintptr_t start, uintptr_t end) {
     auto region = m.regions.upper_bound(start);
     require(region != m.regions.begin(), "work touches memory that is not mapped");
     --region;
-    require(start < region->first + region->second.size && region->second.is_open, "work touches memory that is not mapped");
+    require(start < region->first + region->second.size && region->second.is_open,
+            "work touches memory that is not mapped");
     start = region->first + region->second.size;
   }
 }
@@ -108,7 +110,9 @@ void require_mapped(uintptr_t start, uintptr_t end) {
 void require_ordered(Stream* stream, uintptr_t start, uintptr_t end, const char* rule) {
   for (const Use& use : m.uses) {
     if (use.end <= start || end <= use.start) continue;
-    require(stream && (use.graph ? use.graph == stream->capture : !stream->capture && stream->clock[use.stream] >= use.tick), rule);
+    require(stream && (use.graph ? use.graph == stream->capture
+                                 : !stream->capture && stream->clock[use.stream] >= use.tick),
+            rule);
   }
 }
 
@@ -121,7 +125,8 @@ void launch(uintptr_t handle, uintptr_t start, size_t size) {
 }
 
 uintptr_t map_anywhere(size_t size) {
-  void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* memory =
+      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return memory == MAP_FAILED ? 0 : uintptr_t(memory);
 }
 
@@ -177,41 +182,96 @@ uintptr_t pretend_create_stream() {
   m.streams.emplace_back();
   return handle;
 }
-void pretend_destroy_stream(uintptr_t stream) { LOCKED; m.handles.erase(stream); }
-void pretend_finish(uintptr_t stream) { LOCKED; finish(stream_of(stream)); }
-void pretend_launch(uintptr_t stream, uintptr_t address, size_t size) { LOCKED; launch(stream, address, size); }
+void pretend_destroy_stream(uintptr_t stream) {
+  LOCKED;
+  m.handles.erase(stream);
+}
+void pretend_finish(uintptr_t stream) {
+  LOCKED;
+  finish(stream_of(stream));
+}
+void pretend_launch(uintptr_t stream, uintptr_t address, size_t size) {
+  LOCKED;
+  launch(stream, address, size);
+}
 
-void pretend_begin_capture(uintptr_t stream) { LOCKED; m.streams[uncaptured(stream)].capture = new Graph{m.next_id++, {}}; }
-void* pretend_end_capture(uintptr_t stream) { LOCKED; return std::exchange(m.streams[stream_of(stream)].capture, nullptr); }
+void pretend_begin_capture(uintptr_t stream) {
+  LOCKED;
+  m.streams[uncaptured(stream)].capture = new Graph{m.next_id++, {}};
+}
+void* pretend_end_capture(uintptr_t stream) {
+  LOCKED;
+  return std::exchange(m.streams[stream_of(stream)].capture, nullptr);
+}
 void pretend_destroy_graph(void* handle) {
   LOCKED;
   Graph* graph = static_cast<Graph*>(handle);
-  m.uses.remove_if([&](const Use& use) { return use.graph == graph && (require_mapped(use.start, use.end), true); });
+  m.uses.remove_if(
+      [&](const Use& use) { return use.graph == graph && (require_mapped(use.start, use.end), true); });
   for (const auto& [destroy, argument] : graph->user_objects) destroy(argument);
   delete graph;
 }
 
-void pretend_set_capacity(size_t bytes) { LOCKED; m.capacity = bytes; }
-void pretend_fail(int countdown, int status) { LOCKED; m.countdown = countdown; m.injected = status; }
-int pretend_countdown() { LOCKED; return m.countdown; }
-void pretend_lose_context(int status) { LOCKED; m.lost = status; }
+void pretend_set_capacity(size_t bytes) {
+  LOCKED;
+  m.capacity = bytes;
+}
+void pretend_fail(int countdown, int status) {
+  LOCKED;
+  m.countdown = countdown;
+  m.injected = status;
+}
+int pretend_countdown() {
+  LOCKED;
+  return m.countdown;
+}
+void pretend_lose_context(int status) {
+  LOCKED;
+  m.lost = status;
+}
 
-size_t pretend_bytes_held() { LOCKED; return m.held; }
-size_t pretend_objects() { LOCKED; return m.regions.size() + m.reservations.size() + m.pages.size() + m.pools.size() + m.events.size(); }
-size_t pretend_events_recorded() { LOCKED; return m.events_recorded; }
-size_t pretend_synchronizations() { LOCKED; return m.synchronizations; }
+size_t pretend_bytes_held() {
+  LOCKED;
+  return m.held;
+}
+size_t pretend_objects() {
+  LOCKED;
+  return m.regions.size() + m.reservations.size() + m.pages.size() + m.pools.size() + m.events.size();
+}
+size_t pretend_events_recorded() {
+  LOCKED;
+  return m.events_recorded;
+}
+size_t pretend_synchronizations() {
+  LOCKED;
+  return m.synchronizations;
+}
 
 int cuInit(unsigned) { return 0; }
 int cuGetErrorName(int status, const char** name) {
-  *name = status == cu::kOutOfMemory ? "CUDA_ERROR_OUT_OF_MEMORY" : status == 700 ? "CUDA_ERROR_ILLEGAL_ADDRESS" : "CUDA_ERROR_UNKNOWN";
+  *name = status == cu::kOutOfMemory ? "CUDA_ERROR_OUT_OF_MEMORY"
+          : status == 700            ? "CUDA_ERROR_ILLEGAL_ADDRESS"
+                                     : "CUDA_ERROR_UNKNOWN";
   return 0;
 }
 int cuDeviceGetCount(int* count) { return *count = kCards, 0; }
 int cuDeviceGetAttribute(int* value, int, int) { return *value = 1, 0; }
-int cuDeviceTotalMem_v2(size_t* total, int) { LOCKED; return *total = m.capacity, 0; }
-int cuDeviceCanAccessPeer(int* can, int, int) { MAY_FAIL; return *can = 1, 0; }
-int cuDevicePrimaryCtxRetain(void** context, int card) { MAY_FAIL; return *context = &(m.has_context[card] = true), 0; }
-int cuDevicePrimaryCtxGetState(int card, unsigned*, int* active) { MAY_FAIL; return *active = m.has_context[card], 0; }
+int cuDeviceTotalMem_v2(size_t* total, int) {
+  LOCKED;
+  return *total = m.capacity, 0;
+}
+int cuDeviceCanAccessPeer(int* can, int, int) {
+  MAY_FAIL;
+  return *can = 1, 0;
+}
+int cuDevicePrimaryCtxRetain(void** context, int card) {
+  MAY_FAIL;
+  return *context = &(m.has_context[card] = true), 0;
+}
+int cuDevicePrimaryCtxGetState(int card, unsigned*, int* active) {
+  MAY_FAIL;
+  return *active = m.has_context[card], 0;
+}
 int cuCtxGetCurrent(void** context) { return *context = contexts.empty() ? nullptr : contexts.back(), 0; }
 int cuCtxPushCurrent_v2(void* context) { return contexts.push_back(context), 0; }
 int cuCtxPopCurrent_v2(void**) { return contexts.pop_back(), 0; }
@@ -227,19 +287,40 @@ int cuCtxSynchronize() {
   return ++m.synchronizations, 0;
 }
 
-int cuMemGetInfo_v2(size_t* free, size_t* total) { IN_CONTEXT; return *total = m.capacity, *free = m.capacity - std::min(m.held, m.capacity), 0; }
-int cuMemAlloc_v2(uintptr_t* address, size_t size) { IN_CONTEXT; return allocate(address, size); }
-int cuMemAllocManaged(uintptr_t* address, size_t size, unsigned) { IN_CONTEXT; return allocate(address, size); }
-int cuMemHostAlloc(uintptr_t* address, size_t size, unsigned) { IN_CONTEXT; return allocate(address, size); }
-int cuMemFree_v2(uintptr_t address) { GIVES_BACK; return free_region(address); }
-int cuMemFreeHost(uintptr_t address) { GIVES_BACK; return free_region(address); }
+int cuMemGetInfo_v2(size_t* free, size_t* total) {
+  IN_CONTEXT;
+  return *total = m.capacity, *free = m.capacity - std::min(m.held, m.capacity), 0;
+}
+int cuMemAlloc_v2(uintptr_t* address, size_t size) {
+  IN_CONTEXT;
+  return allocate(address, size);
+}
+int cuMemAllocManaged(uintptr_t* address, size_t size, unsigned) {
+  IN_CONTEXT;
+  return allocate(address, size);
+}
+int cuMemHostAlloc(uintptr_t* address, size_t size, unsigned) {
+  IN_CONTEXT;
+  return allocate(address, size);
+}
+int cuMemFree_v2(uintptr_t address) {
+  GIVES_BACK;
+  return free_region(address);
+}
+int cuMemFreeHost(uintptr_t address) {
+  GIVES_BACK;
+  return free_region(address);
+}
 
 int cuMemsetD8Async(uintptr_t address, unsigned char value, size_t size, uintptr_t stream) {
   IN_CONTEXT;
   launch(stream, address, size);
   return std::memset((void*)address, value, size), 0;
 }
-int cuMemcpy(void* to, uintptr_t from, size_t size) { IN_CONTEXT; return require_mapped(from, from + size), std::memcpy(to, (void*)from, size), 0; }
+int cuMemcpy(void* to, uintptr_t from, size_t size) {
+  IN_CONTEXT;
+  return require_mapped(from, from + size), std::memcpy(to, (void*)from, size), 0;
+}
 
 int cuMemGetAllocationGranularity(size_t* granule, const void*, int) { return *granule = kGranule, 0; }
 int cuMemAddressReserve(uintptr_t* address, size_t size, size_t, uintptr_t, uint64_t) {
@@ -253,8 +334,10 @@ int cuMemAddressReserve(uintptr_t* address, size_t size, size_t, uintptr_t, uint
 }
 int cuMemAddressFree(uintptr_t address, size_t size) {
   GIVES_BACK;
-  require(m.reservations.count(address) && m.reservations.extract(address).mapped() == size, "an unknown reservation was freed");
-  require(m.regions.lower_bound(address) == m.regions.lower_bound(address + size), "a reservation was freed under its pages");
+  require(m.reservations.count(address) && m.reservations.extract(address).mapped() == size,
+          "an unknown reservation was freed");
+  require(m.regions.lower_bound(address) == m.regions.lower_bound(address + size),
+          "a reservation was freed under its pages");
   return munmap((void*)address, size), 0;
 }
 int cuMemCreate(uint64_t* page, size_t size, const void*, uint64_t) {
@@ -270,9 +353,11 @@ int cuMemRelease(uint64_t page) {
 }
 int cuMemMap(uintptr_t address, size_t size, size_t, uint64_t page, uint64_t) {
   IN_CONTEXT;
-  require(address % kGranule == 0 && m.pages.count(page) && m.pages[page] == size, "a page must be mapped whole, and aligned");
+  require(address % kGranule == 0 && m.pages.count(page) && m.pages[page] == size,
+          "a page must be mapped whole, and aligned");
   const auto after = m.regions.lower_bound(address + size);
-  require(after == m.regions.begin() || std::prev(after)->first + std::prev(after)->second.size <= address, "pages overlap");
+  require(after == m.regions.begin() || std::prev(after)->first + std::prev(after)->second.size <= address,
+          "pages overlap");
   return m.regions[address] = {size, false}, 0;
 }
 int cuMemSetAccess(uintptr_t address, size_t size, const cu::Access*, size_t) {
@@ -285,16 +370,32 @@ int cuMemSetAccess(uintptr_t address, size_t size, const cu::Access*, size_t) {
 }
 int cuMemUnmap(uintptr_t address, size_t size) {
   IN_CONTEXT;
-  require(m.regions.count(address) && m.regions.extract(address).mapped().size == size, "a page must be unmapped whole");
+  require(m.regions.count(address) && m.regions.extract(address).mapped().size == size,
+          "a page must be unmapped whole");
   require_ordered(nullptr, address, address + size, "a page was unmapped under unfinished work");
   return madvise((void*)address, size, MADV_DONTNEED), 0;
 }
 
-int cuMemPoolCreate(void** pool, const void*) { IN_CONTEXT; return m.pools[*pool = (void*)m.next_id++], 0; }
-int cuMemPoolDestroy(void* pool) { GIVES_BACK; return trim_pool(pool), m.pools.erase(pool), 0; }
-int cuMemPoolSetAttribute(void*, int, uint64_t*) { MAY_FAIL; return 0; }
-int cuMemPoolSetAccess(void*, const cu::Access*, size_t) { MAY_FAIL; return 0; }
-int cuMemPoolTrimTo(void* pool, size_t) { MAY_FAIL; return trim_pool(pool), 0; }
+int cuMemPoolCreate(void** pool, const void*) {
+  IN_CONTEXT;
+  return m.pools[*pool = (void*)m.next_id++], 0;
+}
+int cuMemPoolDestroy(void* pool) {
+  GIVES_BACK;
+  return trim_pool(pool), m.pools.erase(pool), 0;
+}
+int cuMemPoolSetAttribute(void*, int, uint64_t*) {
+  MAY_FAIL;
+  return 0;
+}
+int cuMemPoolSetAccess(void*, const cu::Access*, size_t) {
+  MAY_FAIL;
+  return 0;
+}
+int cuMemPoolTrimTo(void* pool, size_t) {
+  MAY_FAIL;
+  return trim_pool(pool), 0;
+}
 int cuMemPoolGetAttribute(void* pool, int, uint64_t* reserved) {
   GIVES_BACK;
   *reserved = 0;
@@ -313,7 +414,8 @@ int cuMemAllocFromPoolAsync(uintptr_t* address, size_t size, void* pool, uintptr
 int cuMemFreeAsync(uintptr_t address, uintptr_t stream) {
   GIVES_BACK;
   const uintptr_t end = address + m.regions.at(address).size;
-  require_ordered(&m.streams[uncaptured(stream)], address, end, "a free was queued ahead of work on the block");
+  require_ordered(&m.streams[uncaptured(stream)], address, end,
+                  "a free was queued ahead of work on the block");
   m.uses.remove_if([&](const Use& use) { return use.start < end && address < use.end; });
   for (auto& [pool, blocks] : m.pools) {
     if (blocks.count(address)) blocks[address] = false;
@@ -323,8 +425,14 @@ int cuMemFreeAsync(uintptr_t address, uintptr_t stream) {
 
 int cuStreamCreate(uintptr_t* stream, unsigned) { return *stream = pretend_create_stream(), 0; }
 int cuStreamDestroy_v2(uintptr_t stream) { return pretend_destroy_stream(stream), 0; }
-int cuStreamGetId(uintptr_t stream, uint64_t* id) { IN_CONTEXT; return *id = uncaptured(stream), 0; }
-int cuStreamSynchronize(uintptr_t stream) { IN_CONTEXT; return finish(uncaptured(stream)), 0; }
+int cuStreamGetId(uintptr_t stream, uint64_t* id) {
+  IN_CONTEXT;
+  return *id = uncaptured(stream), 0;
+}
+int cuStreamSynchronize(uintptr_t stream) {
+  IN_CONTEXT;
+  return finish(uncaptured(stream)), 0;
+}
 int cuStreamQuery(uintptr_t handle) {
   IN_CONTEXT;
   for (const auto& [other, tick] : m.streams[uncaptured(handle)].clock) {
@@ -332,9 +440,19 @@ int cuStreamQuery(uintptr_t handle) {
   }
   return 0;
 }
-int cuEventCreate(void** event, unsigned) { IN_CONTEXT; Clock* clock = new Clock; return m.events[*event = clock] = clock, 0; }
-int cuEventDestroy_v2(void* event) { LOCKED; return delete m.events.extract(event).mapped(), 0; }
-int cuEventRecord(void* event, uintptr_t stream) { IN_CONTEXT; return *m.events.at(event) = m.streams[uncaptured(stream)].clock, ++m.events_recorded, 0; }
+int cuEventCreate(void** event, unsigned) {
+  IN_CONTEXT;
+  Clock* clock = new Clock;
+  return m.events[*event = clock] = clock, 0;
+}
+int cuEventDestroy_v2(void* event) {
+  LOCKED;
+  return delete m.events.extract(event).mapped(), 0;
+}
+int cuEventRecord(void* event, uintptr_t stream) {
+  IN_CONTEXT;
+  return *m.events.at(event) = m.streams[uncaptured(stream)].clock, ++m.events_recorded, 0;
+}
 int cuStreamWaitEvent(uintptr_t stream, void* event, unsigned) {
   IN_CONTEXT;
   Clock& clock = m.streams[uncaptured(stream)].clock;
@@ -342,7 +460,10 @@ int cuStreamWaitEvent(uintptr_t stream, void* event, unsigned) {
   return 0;
 }
 
-int cuStreamIsCapturing(uintptr_t stream, int* state) { IN_CONTEXT; return *state = m.streams[stream_of(stream)].capture != nullptr, 0; }
+int cuStreamIsCapturing(uintptr_t stream, int* state) {
+  IN_CONTEXT;
+  return *state = m.streams[stream_of(stream)].capture != nullptr, 0;
+}
 int cuStreamGetCaptureInfo_v2(uintptr_t stream, int* state, uint64_t* id, void** graph, void*, size_t*) {
   IN_CONTEXT;
   Graph* capture = m.streams[stream_of(stream)].capture;
@@ -353,7 +474,15 @@ int cuStreamGetCaptureInfo_v2(uintptr_t stream, int* state, uint64_t* id, void**
 }
 
 using UserObject = std::pair<void (*)(void*), void*>;
-int cuUserObjectCreate(UserObject** object, void* argument, void (*destroy)(void*), unsigned, unsigned) { MAY_FAIL; return *object = new UserObject{destroy, argument}, 0; }
-int cuUserObjectRelease(UserObject* object, unsigned) { return object->first(object->second), delete object, 0; }
-int cuGraphRetainUserObject(Graph* graph, UserObject* object, unsigned, unsigned) { MAY_FAIL; return graph->user_objects.push_back(*object), delete object, 0; }
+int cuUserObjectCreate(UserObject** object, void* argument, void (*destroy)(void*), unsigned, unsigned) {
+  MAY_FAIL;
+  return *object = new UserObject{destroy, argument}, 0;
+}
+int cuUserObjectRelease(UserObject* object, unsigned) {
+  return object->first(object->second), delete object, 0;
+}
+int cuGraphRetainUserObject(Graph* graph, UserObject* object, unsigned, unsigned) {
+  MAY_FAIL;
+  return graph->user_objects.push_back(*object), delete object, 0;
+}
 }

@@ -1,0 +1,13 @@
+"""A pytest plugin that runs any CuPy test suite on gpunb's pool, with recording on.
+
+PYTHONPATH=benchmarks pytest -p pool_under_pytest path/to/cupy/tests/cupy_tests
+"""
+
+import gpunb
+from gpunb._pool import use_pool
+
+
+def pytest_runtest_setup():
+    """Before each test, since some leave another allocator behind."""
+    gpunb.start()
+    use_pool()

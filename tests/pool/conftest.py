@@ -1,0 +1,37 @@
+import ctypes
+import os
+
+import pytest
+from pool import building
+
+#: Where the pretend driver was built, and whether this whole process is to run on it.
+BUILT, EVERYWHERE = "GPUNB_TEST_DRIVER", "GPUNB_TEST_ON_PRETEND_DRIVER"
+
+if EVERYWHERE in os.environ:
+    ctypes.CDLL(os.environ[BUILT])
+
+
+@pytest.fixture(scope="session")
+def pretend_driver_path(tmp_path_factory):
+    if BUILT not in os.environ:
+        os.environ[BUILT] = os.fspath(building.pretend_driver(tmp_path_factory.mktemp("driver")))
+    return os.environ[BUILT]
+
+
+@pytest.fixture
+def driver(isolated, pretend_driver_path):
+    """The pretend libcuda, with two cards of 8 GiB: see native/pretend_driver.h."""
+    return ctypes.CDLL(pretend_driver_path) if isolated else None
+
+
+@pytest.fixture
+def card(any_gpu, request):
+    """A card for CuPy's arrays and for the pool core: a pretend one, and a real one if there is one."""
+    if any_gpu == "pretend":
+        request.getfixturevalue("driver")
+    return any_gpu
+
+
+@pytest.fixture(autouse=True)
+def no_preferred_kind(monkeypatch):
+    monkeypatch.delenv("GPUNB_POOL", raising=False)

@@ -1,0 +1,123 @@
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy
+import psutil
+import pytest
+from support.figures import MiB
+from support.figures import pool as row
+
+import gpunb
+from gpunb._pool import use_pool
+from gpunb._record import recorder
+
+
+@pytest.fixture(autouse=True)
+def pool_off_afterwards():
+    yield
+    use_pool("off")
+
+
+@pytest.fixture(params=["paged", "binned", "none"])
+def pool(request):
+    return use_pool(request.param, device="host")
+
+
+def test_arrays_stay_valid_across_each_switch(recording):
+    before = numpy.arange(1000)
+    pool = use_pool(device="host")
+    during = numpy.arange(1000)
+    before.resize(2000, refcheck=False)
+    assert (row("host", "paged").used, row("host").used) == (8000, 16000)
+    assert use_pool("off") is None
+    after = numpy.arange(1000)
+    assert (before[:1000] == during).all() and (during == after).all()
+    assert pool.usage().used == 8000
+    del during
+    assert pool.usage().held == 0
+    assert "gpunb" not in [each.library for each in gpunb.status().pools]
+
+
+def test_it_reaches_threads_that_already_run():
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(int).result()
+        pool = use_pool(device="host")
+        assert thread.submit(numpy.ones, MiB, "u1").result().nbytes <= pool.usage().peak
+
+
+def test_zeros_are_zero_in_reused_memory(pool):
+    for size in (100, 70_001, 9 * MiB + 5):
+        neighbour = numpy.ones(size, "u1")
+        numpy.ones(size, "u1")
+        assert not numpy.zeros(size, "u1").any() and neighbour.all()
+
+
+def test_large_zeros_take_no_ram_until_written(pool):
+    resident = psutil.Process().memory_info().rss
+    zeros = numpy.zeros(512 * MiB, "u1")
+    assert psutil.Process().memory_info().rss - resident < zeros.nbytes / 8
+
+
+def test_arrays_that_grow_without_the_gil(pool):
+    numbers = list(range(30_000))
+    with ThreadPoolExecutor(4) as threads:
+        read = list(
+            threads.map(lambda text: numpy.fromstring(text, int, sep=" "), [" ".join(map(str, numbers))] * 8)
+        )
+    assert all(array.tolist() == numbers for array in read)
+    assert numpy.loadtxt(io.StringIO("1 2\n" * 5000)).sum() == 15_000
+    assert pool.usage().used == sum(array.nbytes for array in read)
+
+
+def test_a_profile_counts_each_byte_once(pool):
+    with gpunb.profile() as profile:
+        kept = numpy.empty(MiB, "u1")
+        numpy.empty(2 * MiB, "u1")
+    assert (profile.rise("host"), profile.net("host"), profile.bound("host")) == (
+        3 * MiB,
+        kept.nbytes,
+        "exact",
+    )
+
+
+def test_the_limit_fails_an_array_and_is_noted(recording):
+    pool = use_pool(limit="16 MiB", device="host")
+    kept = numpy.ones(8 * MiB, "u1")
+    with pytest.raises(MemoryError):
+        numpy.empty(12 * MiB, "u1")
+    with pytest.raises(MemoryError):
+        kept.resize(12 * MiB, refcheck=False)
+    assert kept.all() and (row("host", "paged").used, row("host").used) == (8 * MiB, 0)
+    assert recorder.latest().books.failures[0].requested == 12 * MiB
+
+    assert use_pool(limit="32 MiB", device="host") is pool
+    assert numpy.empty(12 * MiB, "u1").nbytes
+
+
+def test_a_bad_call_changes_nothing():
+    pool = use_pool(limit="1GiB", device="host")
+    for arguments in ({"kind": "cuda"}, {"limit": "lots"}, {"kind": "off", "poison": True}):
+        with pytest.raises(ValueError):
+            use_pool(device="host", **arguments)
+    assert numpy.empty(MiB, "u1").nbytes == pool.usage().peak and pool.limit == 1 << 30
+
+
+def test_segments_tile_what_is_held_and_name_the_arrays(recording):
+    pool = use_pool(device="host")
+    arrays = [numpy.empty(size, "u1") for size in (100, 5 * MiB, 7 * MiB, MiB)]
+    del arrays[2]
+    books = recorder.latest().books
+    (probe,) = [probe for probe in books.pools if probe.library == "gpunb" and probe.held()]
+    spans = [span for segment in probe.segments() for span in segment.spans]
+    assert sum(span.size for span in spans) == pool.usage().held
+    assert sorted(books.ledger.find_block(span.key)[1] for span in spans if span.key) == [100, MiB, 5 * MiB]
+    assert probe.largest_free_block() == 7 * MiB
+
+
+def test_the_magic(kernel):
+    reply = kernel.run("%gpumem pool BINNED --limit 1 GiB --poison --device cpu")
+    assert "NumPy allocates from `gpunb (binned, poison)` on host, up to 1.0 GiB" in reply.text
+    assert "gpunb (binned, poison), limit 1.0 GiB  8.0 MiB" in kernel.run("a = np.ones(MiB)\n%gpumem").text
+    assert "'lots' is not a size" in kernel.run("%gpumem pool --limit lots", fails=True).text
+    assert "is off" in kernel.run("%gpumem pool off").text
+    assert kernel.value("a.sum()") == MiB
