@@ -18,6 +18,7 @@ from pool_programs import PROGRAMS
 from tabulate import tabulate
 
 MiB, GiB = 1 << 20, 1 << 30
+BATCH = 100
 
 
 def show(rows, headers):
@@ -64,8 +65,11 @@ def measure_traces(device):
 def measure_stranding():
     import cupy
 
+    # PyTorch cannot release a cache whose streams have gone.
+    streams = [cupy.cuda.Stream() for _ in range(8)]
+
     def new_streams(peer):
-        for stream in [cupy.cuda.Stream() for _ in range(8)]:
+        for stream in streams:
             with stream:
                 peer.allocate(GiB)
         return f"{peer.held() / GiB:.2f}x"
@@ -99,11 +103,11 @@ def measure_small():
     a, on_host, stream = cupy.ones(1024, "f4"), numpy.ones(1024, "f4"), cupy.cuda.Stream(non_blocking=True)
 
     def empty():
-        for _ in range(300):
+        for _ in range(BATCH):
             cupy.empty(1024, "f4")
 
     def add():
-        for _ in range(300):
+        for _ in range(BATCH):
             a + a
 
     def add_on_a_stream():
@@ -111,7 +115,7 @@ def measure_small():
             add()
 
     def upload():
-        for _ in range(300):
+        for _ in range(BATCH):
             cupy.asarray(on_host)
 
     batches = {"empty": empty, "a + a": add, "a + a on a stream": add_on_a_stream, "asarray": upload}
@@ -122,12 +126,12 @@ def measure_small():
     }
     rows = [[name, *(f"{each.ratio:.3f}x" for each in row)] for name, row in results.items()]
     rows.append(
-        ["(default pool)", *(f"{each.baseline_seconds / 300 * 1e6:.2f} µs" for each in results["control"])]
+        ["(default pool)", *(f"{each.baseline_seconds / BATCH * 1e6:.2f} µs" for each in results["control"])]
     )
     show(rows, ["Time, 1,024 floats", *batches])
 
 
-def measure_programs(rounds=10):
+def measure_programs(rounds=8):
     import cupy
 
     peers = timing_peers()
@@ -142,13 +146,11 @@ def measure_programs(rounds=10):
             result = program()
         same = all(abs(a - b) <= 1e-6 * abs(b) for a, b in zip(result, program(), strict=True))
         control = compare(program, contextlib.nullcontext, rounds=rounds // 2)
-        warm = [
-            compare(program, peers[peer].installed, rounds=rounds)
-            for peer in ("gpunb, recording", "MemoryAsyncPool")
-        ]
+        warm = compare(program, ours.installed, rounds=rounds)
+        drivers = compare(program, peers["MemoryAsyncPool"].installed, rounds=rounds // 2)
         held = f"{ours.held() / MiB:.0f} / {cupy.get_default_memory_pool().total_bytes() / MiB:.0f} MiB"
         cold = compare(program, ours.installed, rounds=rounds // 2, settle=release_caches)
-        ratios = (f"{each.ratio:.3f}x" for each in (control, *warm, cold))
+        ratios = (f"{each.ratio:.3f}x" for each in (control, warm, drivers, cold))
         rows.append(
             [name, f"{control.baseline_seconds * 1e3:.0f} ms", *ratios, held, "yes" if same else "NO"]
         )

@@ -45,6 +45,10 @@ class Buffer:
         if not self._free_once():
             raise ValueError(f"double free: {self!r}")
 
+    @property
+    def _is_freed(self) -> bool:
+        return not self._give_back
+
     def _free_once(self) -> bool:
         try:
             give_back = self._give_back.pop()
@@ -78,10 +82,10 @@ class Buffer:
         return {**self._as_bytes(), "stream": self._stream or 1}
 
     def _as_bytes(self) -> dict[str, Any]:
-        if not self._give_back:
+        if self._is_freed:
             raise ValueError(f"use after free: {self!r}")
         return {"shape": (self._nbytes,), "typestr": "|u1", "data": (self._ptr, False), "version": 3}
 
     def __repr__(self) -> str:
-        state = "" if self._give_back else ", already freed"
+        state = ", already freed" if self._is_freed else ""
         return f"<Buffer of {self._nbytes:,} bytes at {self._ptr:#x} on {self._device}{state}>"

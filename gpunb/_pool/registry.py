@@ -40,7 +40,7 @@ def pools() -> list[Pool]:
 def note_failure(pool: Pool, requested: int) -> None:
     if source is not None:
         with _faults.contained(_PART):
-            source.books.note_failure(pool.device, requested, native.current_site())
+            source.note_failure(pool, requested)
 
 
 def release_other_caches(needy: Pool) -> None:

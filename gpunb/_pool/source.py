@@ -5,9 +5,10 @@ import weakref
 from dataclasses import dataclass
 
 from gpunb._core import native
-from gpunb._pool import registry
+from gpunb._pool import errors, registry
+from gpunb._pool.buffer import Buffer
 from gpunb._pool.pool import LIBRARY, Pool
-from gpunb._sources.base import Books, PoolProbe, SegmentLayout, Source, Span
+from gpunb._sources.base import BlockId, Books, PoolProbe, SegmentLayout, Shortage, Source, Span
 
 
 def _is_spent(pool: Pool) -> bool:
@@ -46,6 +47,8 @@ class _Probe(PoolProbe):
 
 
 class PoolSource(Source):
+    owner_types = (Buffer,)
+
     def __init__(self, books: Books) -> None:
         super().__init__(books)
         self._probes: dict[tuple[str, str], _Probe] = {}
@@ -76,10 +79,27 @@ class PoolSource(Source):
         native.release_abandoned_pools()
         return errors
 
+    def block_of(self, owner: Buffer) -> BlockId | None:
+        if not owner.ptr or owner._is_freed:
+            return None
+        return BlockId(owner.ptr, owner.device, owner.ptr, owner.nbytes, is_counted=True)
+
+    def read_error(self, error: BaseException) -> Shortage | None:
+        if isinstance(error, errors.OutOfMemoryError):
+            return Shortage(error.usage.device, error.requested, error.usage.limit)
+        return None
+
+    def note_failure(self, pool: Pool, requested: int) -> None:
+        probe = self._probe_of(pool)
+        self.books.note_failure(pool.device, requested, native.current_site(), probe and probe.id)
+
+    def _probe_of(self, pool: Pool) -> _Probe | None:
+        return next((probe for probe in list(self._probes.values()) if probe.pool() is pool), None)
+
     def show(self, pool: Pool) -> None:
         """A pool takes over the row of one that has gone, so that making many costs the ledger nothing."""
         with self.books.lock:
-            if any(probe.pool() is pool for probe in self._probes.values()):
+            if self._probe_of(pool):
                 return
             for number in itertools.count(1):
                 name = pool._name if number == 1 else f"{pool._name} {number}"

@@ -145,6 +145,10 @@ def test_poison(make, memory):
     for each in (neighbour, buffer):
         memory.write(each.ptr, MiB, 7)
     buffer.free()
+    if pool.kind == "cuda":
+        # The driver refuses to copy from a freed address, so look at the block when it comes round again.
+        freed, buffer = buffer, pool.allocate(MiB)
+        assert buffer.ptr == freed.ptr
     assert holds(memory, buffer, 0xFF) and holds(memory, neighbour, 7)
 
 

@@ -29,10 +29,8 @@ def pool(request, cupy):
 
 
 def stall(cupy):
-    """Keeps the current stream busy for about 50 ms."""
-    source = (
-        'extern "C" __global__ void stall() { for (long long t = clock64(); clock64() - t < 100000000;); }'
-    )
+    """Keeps the current stream busy for up to 0.2 s."""
+    source = 'extern "C" __global__ void stall() { for (int i = 0; i < 100; ++i) __nanosleep(1000000); }'
     cupy.RawKernel(source, "stall")((1,), (1,), ())
 
 

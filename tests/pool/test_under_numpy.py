@@ -121,3 +121,13 @@ def test_the_magic(kernel):
     assert "'lots' is not a size" in kernel.run("%gpumem pool --limit lots", fails=True).text
     assert "is off" in kernel.run("%gpumem pool off").text
     assert kernel.value("a.sum()") == MiB
+
+
+def test_who_map_and_why_read_the_pool(kernel):
+    kernel.run("pool = gpunb.use_pool(limit='64MiB', device='host')\na = np.ones(4 * MiB)\nraw = pool.allocate(8 * MiB)")
+    holders = kernel.value("{row.name: row.bytes for row in gpunb.holders()}")
+    assert (holders["a"], holders["raw"]) == (32 * MiB, 8 * MiB)
+    assert "gpunb (paged)" in kernel.run("%gpumem map").text
+    for request in ("np.ones(4 * MiB)", "pool.allocate(32 * MiB)"):
+        kernel.run(request, fails=True)
+        assert kernel.value("[(o := gpunb.last_oom()).cause, o.requested]") == ["limit", 32 * MiB]
