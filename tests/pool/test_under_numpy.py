@@ -117,17 +117,20 @@ def test_segments_tile_what_is_held_and_name_the_arrays(recording):
 def test_the_magic(kernel):
     reply = kernel.run("%gpumem pool BINNED --limit 1 GiB --poison --device cpu")
     assert "NumPy allocates from `gpunb (binned, poison)` on host, up to 1.0 GiB" in reply.text
-    assert "gpunb (binned, poison), limit 1.0 GiB  8.0 MiB" in kernel.run("a = np.ones(MiB)\n%gpumem").text
+    status = " ".join(kernel.run("a = np.ones(MiB)\n%gpumem").text.split())
+    assert "gpunb (binned, poison), limit 1.0 GiB 8.0 MiB" in status
     assert "'lots' is not a size" in kernel.run("%gpumem pool --limit lots", fails=True).text
     assert "is off" in kernel.run("%gpumem pool off").text
     assert kernel.value("a.sum()") == MiB
 
 
 def test_who_map_and_why_read_the_pool(kernel):
-    kernel.run("pool = gpunb.use_pool(limit='64MiB', device='host')\na = np.ones(4 * MiB)\nraw = pool.allocate(8 * MiB)")
+    kernel.run(
+        "pool = gpunb.use_pool(limit='64MiB', device='host')\na = np.ones(4 * MiB)\nraw = pool.allocate(8 * MiB)"
+    )
     holders = kernel.value("{row.name: row.bytes for row in gpunb.holders()}")
     assert (holders["a"], holders["raw"]) == (32 * MiB, 8 * MiB)
-    assert "gpunb (paged)" in kernel.run("%gpumem map").text
+    assert "a (32.0 MiB, from In[2] line 2), raw (8.0 MiB" in kernel.run("%gpumem map").text
     for request in ("np.ones(4 * MiB)", "pool.allocate(32 * MiB)"):
         kernel.run(request, fails=True)
         assert kernel.value("[(o := gpunb.last_oom()).cause, o.requested]") == ["limit", 32 * MiB]

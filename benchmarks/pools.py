@@ -1,4 +1,4 @@
-"""gpunb's pool beside its peers: `python benchmarks/pool.py [host] [traces] [stranding] [small] [programs]`.
+"""gpunb's pool beside its peers: `python benchmarks/pools.py [host] [traces] [stranding] [small] [programs]`.
 
 All but `host` need a GPU. RMM and PyTorch are measured if they are installed.
 """
