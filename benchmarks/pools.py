@@ -121,7 +121,7 @@ def measure_small():
     batches = {"empty": empty, "a + a": add, "a + a on a stream": add_on_a_stream, "asarray": upload}
     synchronize = cupy.cuda.runtime.deviceSynchronize
     results = {
-        name: [compare(batch, peer.installed, rounds=100, settle=synchronize) for batch in batches.values()]
+        name: [compare(batch, peer.installed, rounds=60, settle=synchronize) for batch in batches.values()]
         for name, peer in timing_peers().items()
     }
     rows = [[name, *(f"{each.ratio:.3f}x" for each in row)] for name, row in results.items()]
@@ -131,7 +131,7 @@ def measure_small():
     show(rows, ["Time, 1,024 floats", *batches])
 
 
-def measure_programs(rounds=8):
+def measure_programs():
     import cupy
 
     peers = timing_peers()
@@ -142,14 +142,16 @@ def measure_programs(rounds=8):
             peer.trim()
 
     for name, program in PROGRAMS.items():
+        # The solver waits on the host, whose speed drifts the most.
+        rounds = 20 if name == "sparse solver" else 10
         with ours.installed():
             result = program()
         same = all(abs(a - b) <= 1e-6 * abs(b) for a, b in zip(result, program(), strict=True))
-        control = compare(program, contextlib.nullcontext, rounds=rounds // 2)
+        control = compare(program, contextlib.nullcontext, rounds=rounds // 2 - 1)
         warm = compare(program, ours.installed, rounds=rounds)
-        drivers = compare(program, peers["MemoryAsyncPool"].installed, rounds=rounds // 2)
+        drivers = compare(program, peers["MemoryAsyncPool"].installed, rounds=4)
         held = f"{ours.held() / MiB:.0f} / {cupy.get_default_memory_pool().total_bytes() / MiB:.0f} MiB"
-        cold = compare(program, ours.installed, rounds=rounds // 2, settle=release_caches)
+        cold = compare(program, ours.installed, rounds=4, settle=release_caches)
         ratios = (f"{each.ratio:.3f}x" for each in (control, warm, drivers, cold))
         rows.append(
             [name, f"{control.baseline_seconds * 1e3:.0f} ms", *ratios, held, "yes" if same else "NO"]

@@ -91,7 +91,7 @@ class PoolSource(Source):
 
     def note_failure(self, pool: Pool, requested: int) -> None:
         probe = self._probe_of(pool)
-        self.books.note_failure(pool.device, requested, native.current_site(), probe and probe.id)
+        self.books.note_failure(pool.device, requested, native.current_site(), probe.id if probe else None)
 
     def _probe_of(self, pool: Pool) -> _Probe | None:
         return next((probe for probe in list(self._probes.values()) if probe.pool() is pool), None)

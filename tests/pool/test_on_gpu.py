@@ -53,7 +53,8 @@ def test_a_block_reaches_another_stream_only_after_its_work(cupy, pool, owner):
         address = thread.submit(read_late).result()
         with cupy.cuda.Stream(non_blocking=True):
             successor = cupy.full(COUNT, 2, "f4")
-    cupy.cuda.Device().synchronize()
+        # Before the thread ends: this call can hang while a per-thread stream with work queued is going away.
+        cupy.cuda.Device().synchronize()
     assert (float(copy.min()), float(copy.max())) == (1, 1)
     assert pool.kind != "paged" or successor.data.ptr == address
 

@@ -3,12 +3,14 @@
 import copy
 import ctypes
 import os
+import resource
 import subprocess
 import sys
 import textwrap
 import threading
 
 import numpy
+import psutil
 import pytest
 from pool.memories import MiB
 from support.machine import child_environment
@@ -115,6 +117,16 @@ def test_a_block_freed_on_a_busy_host_stream_is_for_that_stream_alone():
     finally:
         threading.Timer(0.1, gate.set).start()
     assert pool.allocate(24 * MiB).ptr and gate.is_set()
+
+
+def test_reservations_leave_room_under_a_limit_on_address_space(isolated):
+    limit = psutil.Process().memory_info().vms + (2 << 30)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    pool = Pool("host")
+    buffers = [pool.allocate(size) for size in (100, 8 * MiB, 512 * MiB)]
+    assert all(buffer.ptr for buffer in buffers) and numpy.empty(1 << 30, "u1").size
+    with pytest.raises(MemoryError):
+        pool.allocate("2GiB")
 
 
 def test_pools_that_have_gone_leave_no_rows(recording):

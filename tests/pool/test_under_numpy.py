@@ -125,12 +125,11 @@ def test_the_magic(kernel):
 
 
 def test_who_map_and_why_read_the_pool(kernel):
-    kernel.run(
-        "pool = gpunb.use_pool(limit='64MiB', device='host')\na = np.ones(4 * MiB)\nraw = pool.allocate(8 * MiB)"
-    )
+    kernel.run("pool = gpunb.use_pool(limit='64MiB', device='host')")
+    kernel.run("a = np.ones(4 * MiB)\nraw = pool.allocate(8 * MiB)")
     holders = kernel.value("{row.name: row.bytes for row in gpunb.holders()}")
     assert (holders["a"], holders["raw"]) == (32 * MiB, 8 * MiB)
-    assert "a (32.0 MiB, from In[2] line 2), raw (8.0 MiB" in kernel.run("%gpumem map").text
+    assert "a (32.0 MiB, from In[3] line 1), raw (8.0 MiB" in kernel.run("%gpumem map").text
     for request in ("np.ones(4 * MiB)", "pool.allocate(32 * MiB)"):
         kernel.run(request, fails=True)
         assert kernel.value("[(o := gpunb.last_oom()).cause, o.requested]") == ["limit", 32 * MiB]

@@ -1,7 +1,9 @@
 // The host's RAM. It is private and anonymous, so a forked child gets its own copy.
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/sysinfo.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <system_error>
@@ -36,15 +38,20 @@ class HostPages final : public PageSource {
   HostPages() {
     struct sysinfo machine = {};
     sysinfo(&machine);
-    capacity_ = (size_t{machine.totalram} + machine.totalswap) * machine.mem_unit;
+    ram_and_swap_ = (size_t{machine.totalram} + machine.totalswap) * machine.mem_unit;
   }
 
   size_t granule() const override { return 64 << 10; }
-  size_t capacity() const override { return capacity_; }
+  // Reservations count towards `ulimit -v`, and must leave most of it to the rest of the process.
+  size_t capacity() const override {
+    rlimit addresses = {RLIM_INFINITY, RLIM_INFINITY};
+    getrlimit(RLIMIT_AS, &addresses);
+    return std::min<size_t>(ram_and_swap_, addresses.rlim_cur / 32);
+  }
   // The rule by which Linux refuses one large mmap. Page by page, it would accept any amount.
-  size_t available() override { return capacity_; }
+  size_t available() override { return ram_and_swap_; }
   void check_room(size_t size) override {
-    if (size > capacity_) fail("more than the RAM and swap", ENOMEM);
+    if (size > ram_and_swap_) fail("more than the RAM and swap", ENOMEM);
   }
 
   Address reserve(size_t size) override {
@@ -77,7 +84,7 @@ class HostPages final : public PageSource {
  private:
   static constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
-  size_t capacity_;
+  size_t ram_and_swap_;
 };
 
 }  // namespace

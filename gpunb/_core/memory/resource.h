@@ -47,6 +47,7 @@ class PageSource {
   virtual ~PageSource() = default;
 
   virtual size_t granule() const = 0;
+  // The size to plan for. Only check_room() refuses.
   virtual size_t capacity() const = 0;
   // How much could be created just now.
   virtual size_t available() = 0;

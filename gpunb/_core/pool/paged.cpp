@@ -13,8 +13,8 @@ constexpr size_t kLeastSlack = 32 * kMiB;
 
 // Partly used large pages may add up to this share of the limit, or of the device.
 constexpr size_t kRiskDivisor = 128;
-// A page is at most this share of the most that was in use.
-constexpr size_t kPageDivisor = 48;
+// A page is at most this share of its block or, if that is more, of the most that was in use.
+constexpr size_t kBlockDivisor = 8, kPoolDivisor = 48;
 constexpr size_t kLargestPage = 32 * kMiB;
 constexpr size_t kSplitAtOnce = 256 * kMiB;
 
@@ -106,7 +106,8 @@ class Paged final : public Allocator {
 
   size_t largest_page_for(size_t size) const {
     const size_t most = std::max(most_in_use_, in_use_ + size);
-    const size_t allowed = std::min({kLargestPage, most / kPageDivisor, risk_budget() / 2});
+    const size_t allowed =
+        std::min({kLargestPage, std::max(size / kBlockDivisor, most / kPoolDivisor), risk_budget() / 2});
     size_t page = granule_;
     while (page * 2 <= allowed && !has_split_pages_) page *= 2;
     return page;
@@ -174,7 +175,8 @@ class Paged final : public Allocator {
     if (const Range* range = best_fit(size, lane)) return Arena::place_at(range, size);
     Arena& arena = arena_for(size);
     if (const std::optional<Placement> placement = arena.place(size, lane)) return *placement;
-    reserve(arena, round_up(size, granule_), is_small(size) ? kSmallReservation : 2 * capacity_);
+    reserve(arena, round_up(size, granule_),
+            is_small(size) ? std::min(kSmallReservation, capacity_) : 2 * capacity_);
     return *arena.place(size, lane);
   }
 
