@@ -76,7 +76,8 @@ def use_pool(
 
     Args:
         kind: As for ``Pool``. ``"off"`` goes back to the library's own allocator.
-        limit: The most that the pool may hold on each device, as a size or a percentage.
+        limit: The most that the pool may hold on each device, as a size or a percentage. By default,
+            on a card, that of ``set_limit``.
         device: By default every card, and CuPy's pinned memory. ``"cuda:N"`` or ``"pinned"`` is that one
             alone, and ``"host"`` is NumPy.
         managed: Give CuPy managed memory.
@@ -99,6 +100,8 @@ def use_pool(
             raise ValueError(f"a pool on {target.device} goes under CuPy, which is not installed")
         # Errors come now, before anything has changed.
         chosen = options.choose_kind(kind, target)
+        if limit is None and target.memory in ("device", "managed") and registry.source:
+            limit = registry.source.books.limit
         parse_limit(limit, target.total)
         recipes = dict(_choices.recipes)
         if name is None:
@@ -106,6 +109,18 @@ def use_pool(
             recipes[PINNED] = _Recipe("none" if chosen == "none" else "binned", poison=poison)
         recipes[name or _EVERY_CARD] = _Recipe(chosen, limit, managed, poison)
         return _switch(recipes, target.device)
+
+
+def limit_cards(limit: Limit) -> list[Pool]:
+    """Give the pools under CuPy this limit, those of cards not yet used included. Returns those in use."""
+    with _lock:
+        for device, recipe in _choices.recipes.items():
+            if recipe and device not in (HOST, PINNED):
+                _choices.recipes[device] = recipe._replace(limit=limit)
+        pools = [pool for device, pool in _choices.pools.copy().items() if device not in (HOST, PINNED)]
+        for pool in pools:
+            pool.limit = limit
+        return pools
 
 
 def describe() -> Placement:

@@ -5,9 +5,10 @@ import weakref
 from dataclasses import dataclass
 
 from gpunb._core import native
-from gpunb._pool import errors, registry
+from gpunb._pool import errors, placement, registry
 from gpunb._pool.buffer import Buffer
 from gpunb._pool.pool import LIBRARY, Pool
+from gpunb._reports.limits import AppliedLimit
 from gpunb._sources.base import BlockId, Books, PoolProbe, SegmentLayout, Shortage, Source, Span
 
 
@@ -67,6 +68,10 @@ class PoolSource(Source):
     def reconcile(self) -> None:
         for pool in registry.pools():
             pool._host_order.release_finished()
+
+    def apply_limit(self) -> list[AppliedLimit]:
+        pools = placement.limit_cards(self.books.limit)
+        return [AppliedLimit(LIBRARY, pool.device, pool.limit) for pool in pools]
 
     def release_caches(self) -> dict[str, str]:
         errors: dict[str, str] = {}

@@ -78,6 +78,14 @@ def test_out_of_memory_is_cupys_error(card):
     assert empty(65 * MiB).data.ptr
 
 
+def test_the_shared_limit_covers_it_before_and_after(card):
+    gpunb.set_limit("1GiB")
+    pool = use_pool()
+    assert pool.limit == GiB
+    rows = [(each.device, each.limit) for each in gpunb.set_limit("2GiB") if each.library == "gpunb"]
+    assert rows == [("cuda:0", 2 * GiB)] and use_pool(limit="none").limit is None
+
+
 def test_what_fragments_the_default_pool_fits(card):
     import cupy
 
