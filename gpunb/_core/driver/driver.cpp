@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-namespace gpunb::cu {
+namespace gpunb::pooling::cu {
 namespace {
 
 std::atomic<bool> forked{false};
@@ -40,4 +40,4 @@ void fail(const char* call, Status status) {
                 message);
 }
 
-}  // namespace gpunb::cu
+}  // namespace gpunb::pooling::cu

@@ -7,7 +7,7 @@
 
 // Every CUDA driver call that the pool core makes. Each is looked up when first called, so building needs
 // no toolkit and importing needs no driver. The types and numbers are those of cuda.h, from CUDA 12.0 on.
-namespace gpunb::cu {
+namespace gpunb::pooling::cu {
 
 using Status = int;
 using Pointer = uintptr_t;
@@ -125,4 +125,4 @@ inline const Call<Handle*, void*, void (*)(void*), unsigned, unsigned> create_us
 inline const Call<Handle, unsigned> release_user_object{"cuUserObjectRelease"};
 inline const Call<Handle, Handle, unsigned, unsigned> give_to_graph{"cuGraphRetainUserObject"};
 
-}  // namespace gpunb::cu
+}  // namespace gpunb::pooling::cu

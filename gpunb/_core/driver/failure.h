@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <string>
 
-namespace gpunb {
+namespace gpunb::pooling {
 
 // Why the pool core could not do what it was asked.
 struct Failure : std::runtime_error {
@@ -22,4 +22,4 @@ struct Failure : std::runtime_error {
   int status;  // CUDA's error code, or errno on the host
 };
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

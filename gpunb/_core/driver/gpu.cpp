@@ -1,6 +1,6 @@
 #include "driver/gpu.h"
 
-namespace gpunb {
+namespace gpunb::pooling {
 
 Gpu::Scope::Scope(Gpu* gpu) {
   if (!gpu) return;
@@ -72,4 +72,4 @@ std::vector<Gpu*> Gpu::with_peers() {
   return gpus;
 }
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

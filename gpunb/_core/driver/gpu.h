@@ -5,7 +5,7 @@
 
 #include "driver/driver.h"
 
-namespace gpunb {
+namespace gpunb::pooling {
 
 // One CUDA device and its primary context. The context is made by the first Scope, and no sooner.
 class Gpu {
@@ -44,4 +44,4 @@ class Gpu {
   std::atomic<cu::Handle> context_{nullptr};
 };
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

@@ -3,7 +3,7 @@
 
 #include "memory/resource.h"
 
-namespace gpunb {
+namespace gpunb::pooling {
 namespace {
 
 cu::Properties properties_of(const Gpu& gpu) {
@@ -166,4 +166,4 @@ std::unique_ptr<Resource> make_pinned_resource() { return std::make_unique<Pinne
 std::unique_ptr<OrderedResource> make_driver_pool(Gpu& gpu) { return std::make_unique<DriverPool>(gpu); }
 std::unique_ptr<PageSource> make_device_pages(Gpu& gpu) { return std::make_unique<DevicePages>(gpu); }
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

@@ -10,7 +10,7 @@
 
 #include "memory/resource.h"
 
-namespace gpunb {
+namespace gpunb::pooling {
 namespace {
 
 [[noreturn]] void fail(const char* call, int error) {
@@ -92,4 +92,4 @@ class HostPages final : public PageSource {
 std::unique_ptr<Resource> make_host_resource() { return std::make_unique<HostResource>(); }
 std::unique_ptr<PageSource> make_host_pages() { return std::make_unique<HostPages>(); }
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

@@ -8,7 +8,7 @@
 
 // Where memory comes from. What can fail throws Failure. A pool makes one call at a time, with its device
 // current, and gives memory back only when nothing queued can still touch it.
-namespace gpunb {
+namespace gpunb::pooling {
 
 using Address = uintptr_t;
 
@@ -74,4 +74,4 @@ std::unique_ptr<OrderedResource> make_driver_pool(Gpu& gpu);
 std::unique_ptr<PageSource> make_host_pages();
 std::unique_ptr<PageSource> make_device_pages(Gpu& gpu);
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

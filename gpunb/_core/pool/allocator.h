@@ -7,7 +7,7 @@
 #include "memory/resource.h"
 #include "pool/lanes.h"
 
-namespace gpunb {
+namespace gpunb::pooling {
 
 // A piece of a pool's memory.
 struct Piece {
@@ -91,4 +91,4 @@ auto retry_after_trim(Allocator& allocator, Lanes& lanes, Attempt attempt) {
   return attempt();
 }
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace gpunb {
+namespace gpunb::pooling {
 namespace {
 
 using State = Range::State;
@@ -254,4 +254,4 @@ Range* Arena::join_neighbours(Range* range, Joins joins) noexcept {
   return range;
 }
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

@@ -8,7 +8,7 @@
 
 #include "pool/allocator.h"
 
-namespace gpunb {
+namespace gpunb::pooling {
 
 struct Interval {
   Address start = 0, end = 0;
@@ -110,4 +110,4 @@ class Arena {
   size_t spare_count_ = 0;
 };
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

@@ -5,7 +5,7 @@
 
 #include "pool/allocator.h"
 
-namespace gpunb {
+namespace gpunb::pooling {
 namespace {
 
 constexpr int kClassesPerDoublingLog2 = 3;  // so at most an eighth of a block is padding
@@ -166,4 +166,4 @@ std::unique_ptr<Allocator> make_binned(Resource& resource, Lanes& lanes, Gauges&
   return std::make_unique<Binned>(resource, lanes, gauges);
 }
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

@@ -3,7 +3,7 @@
 
 #include "pool/allocator.h"
 
-namespace gpunb {
+namespace gpunb::pooling {
 namespace {
 
 struct Allocation : Piece {
@@ -159,4 +159,4 @@ std::unique_ptr<Allocator> make_driver_pooled(std::unique_ptr<OrderedResource> p
   return std::make_unique<DriverPooled>(std::move(pool), plain, lanes, gauges);
 }
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-namespace gpunb {
+namespace gpunb::pooling {
 namespace {
 
 std::atomic<int> announced_captures{0}, fences{0};
@@ -219,4 +219,4 @@ void Lanes::drop_unused(const Lane* keep) noexcept {
   }
 }
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

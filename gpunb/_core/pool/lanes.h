@@ -9,7 +9,7 @@
 
 #include "driver/gpu.h"
 
-namespace gpunb {
+namespace gpunb::pooling {
 
 // Keeps a stream from being destroyed. Without one, a pool touches a stream only in calls that name it.
 using StreamAnchor = std::shared_ptr<void>;
@@ -120,4 +120,4 @@ class Lanes {
   std::atomic<uint64_t> synchronizations_{0};
 };
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace gpunb {
+namespace gpunb::pooling {
 
 void PageTable::fill(Interval hole, Interval block, size_t largest, size_t ceiling) {
   const Address inner_end = std::min(hole.end, round_down(block.end, granule_));
@@ -110,4 +110,4 @@ void PageTable::destroy_largest_spare() noexcept {
   gauges_.set_held(gauges_.held - page.size);
 }
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

@@ -6,7 +6,7 @@
 
 #include "pool/arena.h"
 
-namespace gpunb {
+namespace gpunb::pooling {
 
 // The physical pages of a paged pool: where each is mapped, and the spares that are being moved.
 //
@@ -69,4 +69,4 @@ class PageTable {
   size_t spare_bytes_ = 0, risk_ = 0;
 };
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

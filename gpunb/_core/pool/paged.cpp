@@ -4,7 +4,7 @@
 
 #include "pool/page_table.h"
 
-namespace gpunb {
+namespace gpunb::pooling {
 namespace {
 
 // Pages are moved rather than added once the pool would hold this much more than it has ever needed.
@@ -282,4 +282,4 @@ std::unique_ptr<Allocator> make_paged(std::unique_ptr<PageSource> source, Lanes&
   return std::make_unique<Paged>(std::move(source), lanes, gauges);
 }
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

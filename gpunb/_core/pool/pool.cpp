@@ -5,7 +5,7 @@
 #include <cstring>
 #include <set>
 
-namespace gpunb {
+namespace gpunb::pooling {
 namespace {
 
 // cudaMalloc's alignment in practice, which textures need and CuPy's own pool keeps.
@@ -206,4 +206,4 @@ size_t Pool::largest_reusable() {
   return allocator_->largest_reusable();
 }
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

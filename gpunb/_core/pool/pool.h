@@ -6,7 +6,7 @@
 
 #include "pool/allocator.h"
 
-namespace gpunb {
+namespace gpunb::pooling {
 
 enum class Memory { kHost, kDevice, kPinned, kManaged };
 enum class Kind { kPaged, kBinned, kCuda, kNone };
@@ -69,4 +69,4 @@ class Pool {
   std::atomic<Piece*> freed_{nullptr};
 };
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

@@ -12,7 +12,7 @@
 
 namespace nb = nanobind;
 
-namespace gpunb {
+namespace gpunb::pooling {
 namespace {
 
 // A pool lets go of a stream under its lock and without the GIL, so the reference is dropped later.
@@ -184,4 +184,4 @@ void BoundPool::report_held() noexcept {
     record([&](Ledger& ledger) { ledger.set_held(pool, pool_->gauges().held); });
 }
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

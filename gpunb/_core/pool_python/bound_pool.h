@@ -8,7 +8,7 @@
 
 #include "pool/pool.h"
 
-namespace gpunb {
+namespace gpunb::pooling {
 
 // A block in use, and the recording that saw it being handed out.
 struct Lease {
@@ -83,4 +83,4 @@ auto without_gil(Work work) {
   return work();
 }
 
-}  // namespace gpunb
+}  // namespace gpunb::pooling

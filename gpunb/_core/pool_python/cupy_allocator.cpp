@@ -10,6 +10,8 @@
 
 namespace nb = nanobind;
 
+using namespace gpunb::pooling;
+
 namespace gpunb {
 namespace {
 

@@ -18,6 +18,8 @@
 
 namespace nb = nanobind;
 
+using namespace gpunb::pooling;
+
 namespace gpunb {
 namespace {
 

@@ -9,6 +9,8 @@
 
 namespace nb = nanobind;
 
+using namespace gpunb::pooling;
+
 namespace gpunb {
 namespace {
 

@@ -12,7 +12,7 @@
 #include "pool/pool.h"
 #include "pretend_driver.h"
 
-using namespace gpunb;
+using namespace gpunb::pooling;
 
 #define CHECK(condition) \
   ((condition) ? void() : (std::fprintf(stderr, "line %d: %s\n", __LINE__, #condition), std::abort()))

@@ -18,7 +18,7 @@
 
 namespace {
 
-namespace cu = gpunb::cu;
+namespace cu = gpunb::pooling::cu;
 using Clock = std::map<size_t, uint64_t>;  // by stream: how much of its work comes before
 
 constexpr size_t kGranule = 2 << 20;
