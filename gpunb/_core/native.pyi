@@ -56,6 +56,9 @@ def walk_heap(
     """The objects from which arrays can be reached, which of them each refers to, how many references
     to each come from barriers or from outside the heap, and whether the walk was complete."""
 
+def instances_of(objects: list[Any], classes: tuple[type, ...], /) -> list[Any]:
+    """For classes written in Python."""
+
 def instance_dict(instance: object, /) -> dict[Any, Any] | None: ...
 def frame_variable(frame: FrameType, name: str, /) -> Any: ...
 def tap_numpy(pool: int, /) -> None: ...

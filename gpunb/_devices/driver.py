@@ -12,7 +12,7 @@ from typing import Literal
 _LIBRARY = "libcuda.so.1"
 _POOL_ATTRIBUTES = {"release_threshold": 4, "reserved": 5, "used": 7}
 
-_RANGE_START, _RANGE_SIZE = 11, 12
+_DEVICE_ORDINAL, _RANGE_START, _RANGE_SIZE = 9, 11, 12
 
 _library: ctypes.PyDLL | None = None
 
@@ -81,3 +81,11 @@ def allocation_around(address: int) -> tuple[int, int] | None:
         if not _call("cuPointerGetAttribute", ctypes.byref(value), attribute, ctypes.c_uint64(address)):
             return None
     return start.value, size.value
+
+
+def device_of(address: int) -> int | None:
+    ordinal = ctypes.c_int()
+    answered = _call(
+        "cuPointerGetAttribute", ctypes.byref(ordinal), _DEVICE_ORDINAL, ctypes.c_uint64(address)
+    )
+    return ordinal.value if answered else None

@@ -24,6 +24,10 @@ class NotReported(Exception):
     """NVML would not give a figure. The message says why."""
 
 
+class HasNoMemory(NotReported):
+    """The card has none of its own, as a GB10 or a Jetson has not."""
+
+
 @functools.cache
 def problem() -> str | None:
     """Why NVML cannot be used, or None if it can."""
@@ -69,6 +73,8 @@ def memory(card: Card) -> tuple[int, int]:
     try:
         info = pynvml.nvmlDeviceGetMemoryInfo(card.handle, version=pynvml.nvmlMemory_v2)
     except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_NOT_SUPPORTED:
+            raise HasNoMemory from None
         raise NotReported(f"NVML does not report this card's memory ({error})") from None
     return info.total - info.reserved, info.used
 

@@ -41,7 +41,11 @@ def _read_gpu(ordinal: int, gpu: visible.Gpu) -> DeviceStatus:
         return replace(status, reason=_why_no_card())
     status = replace(status, uuid=gpu.card.uuid)
     try:
-        total, used = nvml.memory(gpu.card)
+        try:
+            total, used = nvml.memory(gpu.card)
+        except nvml.HasNoMemory:
+            total, used, _ = host.ram()
+            status = replace(status, name=f"{gpu.name}, shared with the host's RAM", shares_host_ram=True)
         status = replace(status, total=total, used=used)
         process, alone = _own_share(ordinal, gpu.card)
     except nvml.NotReported as reason:

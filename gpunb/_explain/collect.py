@@ -10,7 +10,7 @@ from gpunb._explain.holders import Inventory
 from gpunb._record import recorder
 from gpunb._record.recorder import Recorder
 from gpunb._reports.collection import Collection, Released
-from gpunb._reports.devices import display_order
+from gpunb._reports.devices import HOST, display_order
 
 
 class _Totals(NamedTuple):
@@ -29,7 +29,7 @@ def collect(hidden: bool, dry_run: bool) -> Collection:
         hidden_sizes = inventory.sizes(census.freed_by_hidden)
         going = inventory.freed_by_collect(hidden)
         expected = inventory.sizes(going)
-        # NumPy arrays older than recording are in no pool's count, so the census has to stand in.
+        # Older NumPy arrays, and tensors in RAM, are in no pool's count, so the census has to stand in.
         uncounted = inventory.sizes(_uncounted(inventory, going))
 
         before = _totals(recording)
@@ -42,6 +42,11 @@ def collect(hidden: bool, dry_run: bool) -> Collection:
             gc.collect()
             errors = recording.release_caches()
             after = _totals(recording)
+        kept: Counter[str] = Counter()
+        for pool in recording.books.pools:
+            kept[pool.device] += 0 if pool.can_release else recording.pool_status(pool).cached or 0
+        if dry_run:
+            after.cached.update(kept)
         devices = sorted({*recording.books.devices, *expected}, key=display_order)
 
     def row(device: str) -> Released:
@@ -56,6 +61,7 @@ def collect(hidden: bool, dry_run: bool) -> Collection:
             cached=after.cached[device],
             error=errors.get(device),
             hidden=hidden_sizes[device],
+            preallocated=kept[device],
             would_free=freed if dry_run else None,
         )
 
@@ -63,7 +69,7 @@ def collect(hidden: bool, dry_run: bool) -> Collection:
 
 
 def _uncounted(inventory: Inventory, blocks: Blocks) -> Blocks:
-    return {key: b for key, b in blocks.items() if not b.is_counted and inventory.look_up(b)[1] is None}
+    return {key: b for key, b in blocks.items() if b.device == HOST and inventory.look_up(b)[1] is None}
 
 
 def _totals(recording: Recorder) -> _Totals:

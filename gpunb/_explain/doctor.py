@@ -12,10 +12,18 @@ from gpunb._record import recorder
 from gpunb._reports.diagnosis import Check, Diagnosis
 
 _CUPY_DISTRIBUTIONS = ("cupy-cuda13x", "cupy-cuda12x", "cupy-cuda11x", "cupy")
+_OTHER_LIBRARIES = {
+    "torch": ("torch",),
+    "jax": ("jax",),
+    "rmm": ("rmm-cu13", "rmm-cu12", "rmm"),
+    "numba.cuda": ("numba-cuda", "numba"),
+}
 
 
 def diagnose() -> Diagnosis:
-    return Diagnosis((*_check_recording(), *_check_cards(), _check_cupy(), _check_widgets()))
+    return Diagnosis(
+        (*_check_recording(), *_check_cards(), _check_cupy(), *_check_other_libraries(), _check_widgets())
+    )
 
 
 def _version(distribution: str) -> str | None:
@@ -72,6 +80,16 @@ def _check_cupy() -> Check:
     if driver_cuda and needs and int(needs) > driver_cuda:
         return Check("cupy", "problem", found, f"The driver is too old for it. Replace it with `{suitable}`.")
     return Check("cupy", "ok", found)
+
+
+def _check_other_libraries() -> Iterator[Check]:
+    recording = recorder.live()
+    for module, distributions in _OTHER_LIBRARIES.items():
+        if version := next(filter(None, map(_version, distributions)), None):
+            is_recorded = recording is not None and module in recording.sources
+            yield Check(
+                module, "ok", f"{version}, {'recorded' if is_recorded else 'not recorded until imported'}"
+            )
 
 
 def _check_widgets() -> Check:

@@ -85,6 +85,7 @@ class Inventory:
                 self.place(birth) if birth and birth.site else None,
                 self._thread_name(birth.thread) if birth else None,
                 finding.note,
+                is_older=birth is None and all(block.has_lines for block in blocks),
             )
             if finding.own_bytes is not None and len(blocks) == 1 and finding.own_bytes * 2 + 1024 <= total:
                 row = dataclasses.replace(
@@ -109,25 +110,28 @@ class Inventory:
         unclaimed: dict[str, Counter[Birth]] = defaultdict(Counter)
         for pool, site, cell, thread, size, _ in books.ledger.block_totals():
             unclaimed[books.pools[pool].device][Birth(places.users_site(site), cell, thread)] += size
+        # In use, but in none of the ledger's blocks: older memory, and that of libraries without events.
         older: Counter[str] = Counter()
-        for pool_probe in books.pools:
-            older[pool_probe.device] += books.ledger.usage(pool_probe.id)[0]
+        lineless: Counter[str] = Counter()
+        for probe in books.pools:
+            (lineless if probe.is_polled else older)[probe.device] += books.ledger.usage(probe.id)[0]
         older.subtract({device: births.total() for device, births in unclaimed.items()})
         for block in self.census.found.values():
             size, birth = self.look_up(block)
             if birth:
                 unclaimed[block.device][birth] -= size
             elif block.is_counted:
-                older[block.device] -= size
+                (older if block.has_lines else lineless)[block.device] -= size
         found = self.sizes(self.census.found)
-        for device in sorted({*found, *older}, key=display_order):
+        for device in sorted({*found, *older, *lineless}, key=display_order):
             orphans = +unclaimed[device]
             largest = tuple(
                 Orphan(self.place(birth), self._thread_name(birth.thread), size)
                 for birth, size in orphans.most_common(MAX_ORPHANS)
             )
-            if found[device] or orphans or older[device] > 0:
-                yield Coverage(device, found[device], orphans.total(), max(older[device], 0), largest)
+            not_found = orphans.total() + max(lineless[device], 0)
+            if found[device] or not_found or older[device] > 0:
+                yield Coverage(device, found[device], not_found, max(older[device], 0), largest)
 
     def _thread_name(self, native_id: int) -> str | None:
         if native_id == os.getpid():

@@ -5,12 +5,14 @@ import itertools
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from gpunb._explain.holders import Inventory
 from gpunb._record import places, recorder
 from gpunb._record.recorder import Recorder
 from gpunb._reports.holders import Leak, Leaks
+from gpunb._reports.profile import DeviceUsage
 
 #: A cell must have run this often, leaving more behind each time.
 MIN_RUNS = 3
@@ -56,8 +58,10 @@ def find_leaks() -> Leaks:
         ):
             growths[max(keys)] = growth, size, count
 
-    inventory = Inventory(recording) if growths else None
-    rows = []
+    explained = {growth.line.device for growth, *_ in growths.values() if growth.grows_with == "re-runs"}
+    lineless = [leak for leak in _in_pools_without_lines(recording) if leak.device not in explained]
+    inventory = Inventory(recording) if growths or lineless else None
+    rows = [replace(leak, holder=_lineless_holder(inventory, leak)) for leak in lineless if inventory]
     for (_, site), (growth, size, count) in growths.items():
         place = places.place_of(site)
         rows.append(
@@ -112,6 +116,49 @@ def _over_reruns(recording: Recorder) -> Iterator[_Growth]:
             yield _Growth(
                 line, frozenset(sites[title, line]), "re-runs", first, sizes[-1], per_run, len(rising) + 1
             )
+
+
+def _in_pools_without_lines(recording: Recorder) -> Iterator[Leak]:
+    """PyTorch's, say. Its growth can be put down only to a cell, which stands under its first line."""
+    books = recording.books
+    for device in {pool.device for pool in books.pools if pool.is_polled}:
+        used = sum(books.ledger.usage(pool.id)[0] for pool in books.pools_on(device))
+        by_title: dict[str, list[tuple[int, DeviceUsage]]] = defaultdict(list)
+        for run in list(recording.cells.finished):
+            by_title[run.cell.title] += [
+                (run.cell.execution_count, u) for u in run.devices if u.device == device
+            ]
+        for title, runs in by_title.items():
+            rising = list(itertools.takewhile(lambda run: run[1].net > 0, reversed(runs)))
+            nets = [usage.net for _, usage in rising]
+            if len(rising) >= MIN_RUNS and used * 2 > rising[0][1].end + rising[-1][1].start:
+                per_run = int(statistics.median_low(nets))
+                yield Leak(
+                    "",
+                    1,
+                    title,
+                    "<module>",
+                    rising[0][0],
+                    device,
+                    per_run,
+                    sum(nets),
+                    len(nets),
+                    "re-runs",
+                    None,
+                )
+
+
+def _lineless_holder(inventory: Inventory, leak: Leak) -> str | None:
+    """Of the containers that have a block for each run, the one nearest in size to the growth."""
+    sizes: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
+    for finding in inventory.census.findings:
+        if name := "Out" if finding.kind == "result" else finding.container:
+            blocks = [b for b in finding.reaches.values() if b.device == leak.device and not b.has_lines]
+            sizes[name] += sum(block.size for block in blocks)
+            counts[name] += len(blocks)
+    suspects = [name for name in sizes if counts[name] >= leak.runs]
+    return min(suspects, key=lambda name: abs(sizes[name] - leak.bytes), default=None)
 
 
 def _through_loops(recording: Recorder) -> Iterator[_Growth]:

@@ -20,7 +20,7 @@ from gpunb._record import places, recorder
 from gpunb._record.recorder import Recorder
 from gpunb._reports.devices import HOST, PINNED, cuda, ordinal
 from gpunb._reports.holders import Cause, OutOfMemory
-from gpunb._reports.profile import Place
+from gpunb._reports.profile import PeakPart, Place
 from gpunb._sources.base import FailedRequest, Shortage
 
 MAX_HOLDERS = 20
@@ -98,12 +98,27 @@ def explain(recording: Recorder, incident: Incident, since: float = 0.0) -> OutO
     shortage = incident.shortage
     failure = _matching_failure(recording, shortage, since)
     if failure is None:
-        recording.books.note_failure(shortage.device or _likeliest_card(recording), shortage.requested)
-        failure = recording.books.failures[-1]
+        failure = _note_failure(recording, shortage)
     _latest = _Explained(time.monotonic(), _investigate(recording, shortage, failure, incident.origin))
     recording.explanations.append((failure.time, _latest.report))
     _explained.append(incident.fingerprint)
     return _latest.report
+
+
+def _note_failure(recording: Recorder, shortage: Shortage) -> FailedRequest:
+    """For a library that did not report it as it happened."""
+    recording.poll()
+    books = recording.books
+    device = shortage.device or _likeliest_card(recording)
+    asked = next((pool.id for pool in books.pools_on(device) if pool.library == shortage.library), None)
+    books.note_failure(device, shortage.requested, pool=asked)
+    failure = books.failures[-1]
+    if asked is not None and shortage.used is not None:
+        # Temporaries have gone to the cache since.
+        used, cached = failure.pools[asked]
+        moved = min(max(shortage.used - used, 0), cached)
+        failure.pools[asked] = used + moved, cached - moved
+    return failure
 
 
 def _users_line(chain: Iterable[BaseException], cause: BaseException) -> Place | None:
@@ -158,6 +173,8 @@ def _investigate(
     shortfall = None
     if requested is not None and room.free is not None:
         shortfall = max(requested - room.free - room.cached - room.cached_elsewhere - waste[device], 0)
+    pools = (recording.books.pools[pool] for pool, (_, cached) in failure.pools.items() if cached)
+    others = [pool for pool in pools if pool.id != failure.pool and room.cached_elsewhere]
     return OutOfMemory(
         requested=requested,
         device=device,
@@ -175,7 +192,18 @@ def _investigate(
         hidden=hidden,
         hidden_names=tuple(inventory.census.hidden_names),
         shortfall=shortfall,
+        parts=tuple(_split_use(recording, failure)),
+        other_libraries=tuple(dict.fromkeys(pool.library for pool in others)),
+        preallocated=sum(failure.pools[pool.id][1] for pool in others if not pool.can_release),
     )
+
+
+def _split_use(recording: Recorder, failure: FailedRequest) -> Iterable[PeakPart]:
+    if failure.pool is not None and (
+        source := recording.sources.get(recording.books.pools[failure.pool].library)
+    ):
+        for name, size in source.split_use(failure.device, failure.pools[failure.pool][0]).items():
+            yield PeakPart(failure.device, name, size)
 
 
 def _measure_room(recording: Recorder, failure: FailedRequest, limit: int | None) -> _Room:
@@ -187,7 +215,11 @@ def _measure_room(recording: Recorder, failure: FailedRequest, limit: int | None
     # The error's way up the stack has let go of temporaries.
     released_since = used + cached - sum(sum(books.ledger.usage(pool)[:2]) for pool in failure.pools)
 
-    limits = {pool: each for pool in failure.pools if (each := books.pools[pool].limit())}
+    limits = {
+        pool: each
+        for pool in failure.pools
+        if failure.pool in (None, pool) and (each := books.pools[pool].limit())
+    }
     if status.total is None or requested <= status.total:
         for pool, pool_limit in limits.items():
             pool_used, pool_cached = failure.pools[pool]

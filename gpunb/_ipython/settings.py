@@ -46,7 +46,7 @@ class Gpunb(Configurable):
         self.idle = duration
         if seconds is None:
             return "Caches are not released when idle."
-        return f"Caches will be released whenever the kernel has been idle for {humanfriendly.format_timespan(seconds)}."
+        return f"Caches will be released after each {humanfriendly.format_timespan(seconds)} of idleness."
 
     def close(self) -> None:
         if self._releaser:

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from gpunb._core import native
 from gpunb._record import recorder
-from gpunb._record.scopes import Scope, make_profile
-from gpunb._reports.profile import Profile
+from gpunb._record.scopes import Reading, Scope, SiteUsage, make_profile
+from gpunb._reports.profile import PeakPart, Profile
+from gpunb._sources.base import LineReport
 
 
 class _OpenProfile(Profile):
@@ -16,8 +18,10 @@ class _OpenProfile(Profile):
     def __init__(self, read: Callable[[], Profile]) -> None:
         vars(self)["_read"] = read
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_read"](), name)
+    def __getattribute__(self, name: str) -> Any:
+        if name in Profile.__dataclass_fields__:
+            return getattr(vars(self)["_read"](), name)
+        return super().__getattribute__(name)
 
     def finish(self, result: Profile) -> None:
         vars(self).clear()
@@ -40,9 +44,40 @@ def profiling() -> Iterator[Profile]:
     with recorder.borrowed() as recording, _library_frames():
         recording.reconcile()
         scope = Scope(recording.books)
-        profile = _OpenProfile(lambda: make_profile(scope.read(), recording.books.devices))
+        recording.profiles.append(scope)
+        for source in list(recording.sources.values()):
+            source.open_profile(scope)
+
+        def so_far() -> Profile:
+            recording.reconcile()
+            return make_profile(scope.read(), recording.books.devices)
+
+        profile = _OpenProfile(so_far)
         try:
             yield profile
         finally:
             recording.reconcile()
-            profile.finish(make_profile(scope.close(), recording.books.devices))
+            reading = scope.close()
+            recording.profiles.remove(scope)
+            reports = [source.close_profile(scope) for source in list(recording.sources.values())]
+            profile.finish(_with_lines(reading, list(filter(None, reports)), recording.books.devices))
+
+
+def _with_lines(reading: Reading, reports: list[LineReport], devices: list[str]) -> Profile:
+    sites = [
+        SiteUsage(devices.index(row[0]), *row[1:])
+        for report in reports
+        for row in report.sites
+        if row[0] in devices
+    ]
+    parts = [
+        PeakPart(device, name, size)
+        for report in reports
+        for device, sizes in report.parts.items()
+        for name, size in sizes.items()
+        if size
+    ]
+    profile = make_profile(reading._replace(sites=reading.sites + sites), devices)
+    return replace(
+        profile, parts=tuple(parts), notes=tuple(note for report in reports for note in report.notes)
+    )

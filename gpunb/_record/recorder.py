@@ -16,7 +16,7 @@ from gpunb._record.scopes import Reading
 from gpunb._reports.holders import OutOfMemory
 from gpunb._reports.status import PoolStatus
 from gpunb._sources import SOURCES
-from gpunb._sources.base import MAX_FAILURES, Books, PoolProbe, Source, fault_name
+from gpunb._sources.base import MAX_FAILURES, Books, PoolProbe, fault_name
 from gpunb._sources.imports import ImportWatcher
 
 
@@ -26,7 +26,9 @@ class Recorder:
     def __init__(self) -> None:
         self.books = Books()
         self.cells = CellLog(self.books)
-        self.sources: dict[str, Source] = {}
+        self.sources = self.books.sources
+        #: One token for each profile that is open.
+        self.profiles: list[object] = []
         #: Called as cells start and end, and when recording stops.
         self.listeners: list[Callable[[], None]] = []
         #: The out-of-memory errors that have been explained, each after its ``time.monotonic()``.
@@ -104,9 +106,7 @@ class Recorder:
         if self.is_live and fault_name(pool.library) in _faults.switched_off:
             return PoolStatus(pool.device, pool.library, pool.name, None, None, None)
         used, cached, peak, bound = self.books.ledger.usage(pool.id)
-        return PoolStatus(
-            pool.device, pool.library, pool.name, used, cached, peak, bound, pool.limit()
-        )
+        return PoolStatus(pool.device, pool.library, pool.name, used, cached, peak, bound, pool.limit())
 
     def _attach(self, library: str) -> None:
         if library in self.sources:
@@ -116,6 +116,8 @@ class Recorder:
             self.sources[library].attach()
             if self.books.limit is not None:
                 self.sources[library].apply_limit()
+            for token in self.profiles:
+                self.sources[library].open_profile(token)
 
     def _detach(self, library: str) -> None:
         with _faults.contained(fault_name(library)):

@@ -20,6 +20,8 @@ class Released(Record):
     error: str | None = None
     #: What only hidden references hold, or held.
     hidden: int = 0
+    #: The part of ``cached`` that JAX or RMM has taken for good.
+    preallocated: int = 0
     #: In a dry run, the most that would have come back.
     would_free: int | None = None
 

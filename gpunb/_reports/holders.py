@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpunb._reports.base import Record, Report, RowsReport
-from gpunb._reports.profile import Place
+from gpunb._reports.profile import PeakPart, Place
 
 HolderKind = Literal["variable", "module", "frame", "result", "traceback", "cache", "garbage"]
 HIDDEN_KINDS = ("result", "traceback", "cache", "garbage")
@@ -25,11 +25,13 @@ class Holder(Record):
     #: Both None unless it is one array.
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
-    #: The line that allocated most of it. None if that was before recording.
+    #: The line that allocated most of it. None before recording, and for libraries without events.
     origin: Place | None = None
     #: The thread that did, unless it was the main one.
     thread: str | None = None
     note: str = ""
+    #: Whether most of it is known to be from before recording.
+    is_older: bool = False
 
     @property
     def hidden(self) -> bool:
@@ -123,6 +125,11 @@ class OutOfMemory(Report):
     hidden_names: tuple[str, ...]
     #: How much more the job needs than there is, even with all waste freed. 0 if it would then fit.
     shortfall: int | None
+    #: What the asking library's memory was for, if it can tell.
+    parts: tuple[PeakPart, ...] = ()
+    #: The libraries whose cache is in ``cached_elsewhere``, and the part of it that can never be released.
+    other_libraries: tuple[str, ...] = ()
+    preallocated: int = 0
     #: Only the essentials are shown under a traceback.
     _brief: bool = False
 

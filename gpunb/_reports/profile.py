@@ -51,6 +51,15 @@ class DeviceUsage(Record):
     bound: Bound
 
 
+@dataclass(frozen=True)
+class PeakPart(Record):
+    """What some of the bytes at a peak were for: weights, gradients, optimiser state or activations."""
+
+    device: str
+    name: str
+    bytes: int
+
+
 @dataclass(frozen=True, repr=False)
 class Profile(Report):
     """In its methods, ``device`` defaults to the one that rose most."""
@@ -64,6 +73,10 @@ class Profile(Report):
     execution_count: int | None = None
     #: A cell's first line.
     title: str = ""
+    #: For PyTorch.
+    parts: tuple[PeakPart, ...] = ()
+    #: Why some lines are missing.
+    notes: tuple[str, ...] = ()
 
     _view = "profile:describe"
 

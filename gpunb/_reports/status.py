@@ -42,6 +42,8 @@ class DeviceStatus(Record):
     other_processes: int | None = None
     uuid: str | None = None
     reason: str | None = None
+    #: If so, ``total`` and ``used`` are the RAM's.
+    shares_host_ram: bool = False
 
     @property
     def free(self) -> int | None:

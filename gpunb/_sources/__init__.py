@@ -4,5 +4,9 @@
 SOURCES = {
     "numpy": "gpunb._sources.numpy:NumpySource",
     "cupy": "gpunb._sources.cupy:CupySource",
+    "torch": "gpunb._sources.torch:TorchSource",
+    "jax": "gpunb._sources.jax:JaxSource",
+    "rmm": "gpunb._sources.rmm:RmmSource",
+    "numba.cuda": "gpunb._sources.numba:NumbaSource",
     "gpunb._pool": "gpunb._pool.source:PoolSource",
 }

@@ -3,14 +3,25 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+from gpunb import _faults
 from gpunb._core import native
 from gpunb._reports.limits import AppliedLimit
 
 MAX_FAILURES = 100
+UNKNOWN_HIGH = 2**56
+
+
+class Reading(NamedTuple):
+    """Of a pool that has no events. Its highest use since the last reading lies between the two highs."""
+
+    used: int
+    held: int
+    least_high: int
+    most_high: int
 
 
 class Span(NamedTuple):
@@ -40,6 +51,11 @@ class PoolProbe:
     Reading must work from any thread, and must not touch the device.
     """
 
+    #: True for a pool that has no events, and gives readings instead.
+    is_polled: ClassVar[bool] = False
+    #: False if its cache never goes back to the driver.
+    can_release: ClassVar[bool] = True
+
     device: str
     library: str
     name: str
@@ -47,6 +63,9 @@ class PoolProbe:
     resident: bool = True
     #: The pool's number in the ledger.
     id: int = -1
+
+    def take_reading(self) -> Reading | None:
+        return None
 
     def held(self) -> int | None:
         return None
@@ -87,6 +106,19 @@ class Shortage(NamedTuple):
     device: str | None
     requested: int | None
     limit: int | None = None
+    #: The library whose pool was asked, and what that pool had in use.
+    library: str | None = None
+    used: int | None = None
+
+
+class LineReport(NamedTuple):
+    """A profile's lines, from a library that has no events but keeps a history of its own."""
+
+    #: Device, site, and the bytes allocated, alive at the peak and alive at the end.
+    sites: list[tuple[str, int, int, int, int]]
+    #: By device, what the bytes at the peak were for.
+    parts: dict[str, Mapping[str, int]]
+    notes: list[str]
 
 
 class BlockId(NamedTuple):
@@ -99,6 +131,8 @@ class BlockId(NamedTuple):
     size: int
     #: False if the pools' ``used`` leaves it out unless the ledger knows it.
     is_counted: bool
+    #: False if its library has no events, so that the ledger never knows it.
+    has_lines: bool = True
 
 
 class LibraryCache(NamedTuple):
@@ -120,6 +154,8 @@ class Books:
         self.devices: list[str] = []
         self.pools: list[PoolProbe] = []
         self.failures: deque[FailedRequest] = deque(maxlen=MAX_FAILURES)
+        #: By the name of the library's module.
+        self.sources: dict[str, Source] = {}
         #: As the user gave it to ``set_limit``.
         self.limit: int | float | str | None = None
         #: Held while pools are added. Re-entrant, as a destructor may allocate at any point.
@@ -137,9 +173,19 @@ class Books:
         return [pool for pool in self.pools if pool.device == device]
 
     def poll(self) -> None:
-        for pool in self.pools:
-            if (held := pool.held()) is not None:
-                self.ledger.set_held(pool.id, held)
+        """Read what has no events."""
+        with self.lock:
+            readings: dict[str, list[tuple[int, int, int, int, int]]] = {}
+            for pool in self.pools:
+                if fault_name(pool.library) in _faults.switched_off:
+                    continue
+                with _faults.contained(fault_name(pool.library)):
+                    if (held := pool.held()) is not None:
+                        self.ledger.set_held(pool.id, held)
+                    if reading := pool.take_reading():
+                        readings.setdefault(pool.device, []).append((pool.id, *reading))
+            for device, rows in readings.items():
+                self.ledger.settle(self.devices.index(device), rows)
 
     def note_failure(
         self, device: str, requested: int | None, site: int = 0, pool: int | None = None
@@ -155,9 +201,9 @@ class Books:
 class Source:
     """Made once the user's code has imported the library."""
 
-    #: What users call arrays. They have ``shape`` and ``dtype``.
+    #: What users call arrays.
     array_types: tuple[type, ...] = ()
-    #: The objects that a block lives as long as, which ``block_of`` understands.
+    #: The objects that a block lives as long as, which ``blocks_of`` understands.
     owner_types: tuple[type, ...] = ()
 
     def __init__(self, books: Books) -> None:
@@ -184,9 +230,33 @@ class Source:
         """Give cached memory back. Returns, by device, why that failed."""
         return {}
 
-    def block_of(self, owner: Any) -> BlockId | None:
-        """None if it owns no pool memory, as a view does not. Must run none of the user's code."""
+    def owns(self, device: str, address: int, owner: object = None) -> bool:
+        """Whether memory that another library hands out, kept alive by ``owner``, is from this one's pool."""
+        return False
+
+    def open_profile(self, token: object) -> None:
+        """For a library that has lines only on demand. Profiles may overlap."""
+
+    def close_profile(self, token: object) -> LineReport | None:
         return None
+
+    def blocks_of(self, owner: Any) -> list[BlockId]:
+        """The blocks that it keeps alive other than through Python objects. Runs none of the user's code."""
+        return []
+
+    def internal_references(self, owner: Any) -> int:
+        """How many of its references are the library's own way of keeping it for another owner."""
+        return 0
+
+    def describe_array(self, array: Any) -> tuple[tuple[int, ...], str, int | None, str]:
+        """Shape, dtype, its own bytes and a remark. Runs none of the user's code."""
+        base = next(kind for kind in self.array_types if issubclass(type(array), kind))
+        shape, dtype, size = (getattr(base, name).__get__(array) for name in ("shape", "dtype", "nbytes"))
+        return tuple(shape), str(dtype), size, ""
+
+    def split_use(self, device: str, used: int) -> dict[str, int]:
+        """What the library's ``used`` bytes are for, if it can tell."""
+        return {}
 
     def library_caches(self, objects: Sequence[Any], /) -> Iterable[LibraryCache]:
         """The caches among ``objects``, which are all those from which a block can be reached."""
@@ -199,4 +269,4 @@ class Source:
 
 def fault_name(library: str) -> str:
     """What the user is told was switched off."""
-    return f"the recording of {library}"
+    return f"the recording of {library.partition('.')[0]}"

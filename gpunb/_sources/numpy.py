@@ -24,13 +24,13 @@ class NumpySource(Source):
         # NumPy has no counter to compare with, but the user may have set a handler of their own.
         native.tap_numpy(self._pool.id)
 
-    def block_of(self, owner: Any) -> BlockId | None:
+    def blocks_of(self, owner: Any) -> list[BlockId]:
         # Through the base class, which a subclass cannot override.
         array: Any = numpy.ndarray
         if not array.flags.__get__(owner).owndata:
-            return None
+            return []
         address = native.numpy_address(owner)
-        return BlockId(address, HOST, address, array.nbytes.__get__(owner), is_counted=False)
+        return [BlockId(address, HOST, address, array.nbytes.__get__(owner), is_counted=False)]
 
     def read_error(self, error: BaseException) -> Shortage | None:
         if isinstance(error, MemoryError) and type(error).__module__.startswith("numpy."):

@@ -36,10 +36,12 @@ def describe(collection: Collection) -> Iterator[Part]:
     for row in collection.devices:
         if row.error:
             yield Note(f"The cache of {row.device} could not be released: {row.error}", "bad")
-        elif row.cached:
+        elif pinned := row.cached - row.preallocated:
             yield Note(
-                f"{size(row.cached)} stays cached on {row.device}, pinned by live blocks: see `%gpumem map`."
+                f"{size(pinned)} stays cached on {row.device}, pinned by live blocks: see `%gpumem map`."
             )
+        if row.preallocated:
+            yield Note(f"JAX or RMM keeps {size(row.preallocated)} cached on {row.device} for good.")
         if row.hidden and not collection.includes_hidden:
             yield Note(f"`%gpumem gc --hidden` would free {size(row.hidden)} more on {row.device}.", "good")
     for holder in collection.out_of_reach:

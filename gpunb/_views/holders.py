@@ -48,7 +48,7 @@ def holders_table(holders: Sequence[Holder]) -> Table:
 def _what(holder: Holder) -> str:
     array = f"{holder.shape} {shorten(holder.dtype or '', 30)}" if holder.shape is not None else None
     count = f"{holder.count:,} arrays" if holder.count > 1 else None
-    origin = f"from {holder.origin.where}" if holder.origin else "from before recording"
+    origin = f"from {holder.origin.where}" if holder.origin else "from before recording" * holder.is_older
     thread = f"on {holder.thread}" if holder.thread else None
     facts = " ".join(filter(None, [array or count, origin, thread]))
     note = holder.note.replace("`", "")

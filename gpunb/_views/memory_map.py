@@ -50,8 +50,8 @@ def _stream_name(handle: int) -> str:
 
 
 def _name(block: MappedBlock) -> str:
-    where = block.origin.where if block.origin else "before recording"
-    return f"{shorten(block.holder or 'a block', 50)} ({size(block.size)}, from {where})"
+    where = f", from {block.origin.where}" if block.origin else ""
+    return f"{shorten(block.holder or 'a block', 50)} ({size(block.size)}{where})"
 
 
 def _caption(segment: MappedSegment) -> str:

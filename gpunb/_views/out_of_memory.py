@@ -6,10 +6,22 @@ from gpunb._reports.devices import ordinal
 from gpunb._reports.holders import OutOfMemory
 from gpunb._views.holders import holders_table, processes_table
 from gpunb._views.parts import Note, Part
+from gpunb._views.profile import describe_parts
 from gpunb._views.style import shorten, size
 
 HOLDERS_UNDER_A_TRACEBACK = 5
 _TRACEBACK = "the last traceback"
+_PREALLOCATION = (
+    "Before JAX's first use, set `XLA_PYTHON_CLIENT_PREALLOCATE=false` or a `%gpumem limit`; "
+    "give RMM a smaller `initial_pool_size`."
+)
+_REMEDIES = {
+    "activations": "use smaller batches with gradient accumulation, mixed precision or activation "
+    "checkpointing; for inference, `torch.no_grad()`.",
+    "weights": "load the model in half precision or quantised, or spread it over several cards.",
+    "gradients": "freeze the layers that need not train, or train adapters such as LoRA.",
+    "optimiser state": "use an optimiser with less, such as SGD, Adafactor or 8-bit Adam, or freeze layers.",
+}
 
 
 def describe(report: OutOfMemory) -> Iterator[Part]:
@@ -46,7 +58,8 @@ def _cause(report: OutOfMemory) -> str:
         return f"Cause: fragmentation. With the pool's cache, {total} is free in all, but {block}."
     if report.cause == "other cache":
         cached = size(report.cached_elsewhere or report.cached)
-        return f"Cause: another library's cache. {cached} is cached in a pool that this request cannot use."
+        whose = " and ".join(report.other_libraries) or "a pool"
+        return f"Cause: another library's cache. {whose} keeps {cached} that this request cannot use."
     return {
         "full": f"Cause: {place} is full. This process's pools had {size(report.used)} in use.",
         "limit": f"Cause: the limit. {size(report.used)} was in use.",
@@ -65,7 +78,10 @@ def _remedies(report: OutOfMemory) -> Iterator[Part]:
         )
         yield Note(f"{advice} frees up to {size(report.cached)}.", "good")
     elif report.cause == "other cache":
-        yield Note(f"`%gpumem gc` frees up to {size(report.cached_elsewhere or report.cached)}.", "good")
+        if releasable := (report.cached_elsewhere or report.cached) - report.preallocated:
+            yield Note(f"`%gpumem gc` frees up to {size(releasable)}.", "good")
+        if report.preallocated:
+            yield Note(f"{size(report.preallocated)} of it never goes back. {_PREALLOCATION}", "warning")
     elif report.cause == "other process":
         held = sum(process.bytes or 0 for process in report.processes)
         yield Note(f"Stopping the other processes frees {size(held or None)}.", "good")
@@ -80,6 +96,14 @@ def _remedies(report: OutOfMemory) -> Iterator[Part]:
             "Raise the limit, use" if report.is_limited else "Use"
         ) + " smaller arrays, or delete a variable."
         yield Note(f"{verdict} the job is too big, by at least {size(report.shortfall)}. {ways}", "warning")
+        if report.parts:
+            largest = max(report.parts, key=lambda part: part.bytes)
+            yield Note(
+                f"The largest part is {largest.name}, at {size(largest.bytes)}: {_REMEDIES[largest.name]}",
+                "good",
+            )
+    if not report._brief:
+        yield from describe_parts(report.parts, report.used)
 
 
 def _excess(report: OutOfMemory) -> str:

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable, Iterator
 
-from gpunb._reports.profile import Cells, DeviceUsage, Footer, LineUsage, Profile
+from gpunb._reports.profile import Cells, DeviceUsage, Footer, LineUsage, PeakPart, Profile
 from gpunb._views.parts import Bar, Column, Heading, Note, Part, Row, Segment, Table
 from gpunb._views.style import GREY, color, shorten, signed_size, size
 
@@ -16,7 +16,11 @@ _LINE_COLUMNS = (
     Column("at peak", "number"),
     Column("source", "code"),
 )
-_NOT_EXACT = "≥ marks a lower bound: some memory came or went without passing through the recorded allocator."
+_BOUND_NOTES = {
+    "lower": "≥ marks a lower bound: a library does not tell its peak, or memory bypassed its allocator.",
+    "upper": "≤ marks an upper bound: several libraries were at work, whose peaks may not have coincided.",
+}
+_PART_ORDER = ("weights", "gradients", "optimiser state", "activations")
 
 
 def describe(profile: Profile) -> Iterator[Part]:
@@ -25,8 +29,29 @@ def describe(profile: Profile) -> Iterator[Part]:
         yield Note("No pool's memory changed.")
     for usage in moved:
         yield from _describe_device(usage, [line for line in profile.lines if line.device == usage.device])
-    if any(usage.bound != "exact" for usage in moved):
-        yield Note(_NOT_EXACT)
+        yield from describe_parts([part for part in profile.parts if part.device == usage.device], usage.peak)
+    yield from _explain_bounds(moved)
+    yield from map(Note, profile.notes)
+
+
+def _explain_bounds(devices: Iterable[DeviceUsage]) -> Iterator[Part]:
+    bounds = {usage.bound for usage in devices}
+    return (Note(note) for bound, note in _BOUND_NOTES.items() if bound in bounds)
+
+
+def describe_parts(parts: Iterable[PeakPart], total: int) -> Iterator[Part]:
+    sizes = {part.name: part.bytes for part in parts}
+    shares = [(name, sizes[name], color(index)) for index, name in enumerate(_PART_ORDER) if name in sizes]
+    if not shares:
+        return
+    if (rest := total - sum(sizes.values())) > 0:
+        shares.append(("other", rest, GREY))
+    whole = sum(nbytes for _, nbytes, _ in shares)
+    yield Bar(
+        [Segment(f"{name}: {size(nbytes)}", nbytes, shade) for name, nbytes, shade in shares], whole, " "
+    )
+    rows = [Row((name, size(nbytes), f"{nbytes / whole:.0%}"), (), shade) for name, nbytes, shade in shares]
+    yield Table((Column("what it was for"), Column("size", "number"), Column("share", "number")), rows)
 
 
 def _moved(devices: Iterable[DeviceUsage], lines: Iterable[LineUsage] = ()) -> list[DeviceUsage]:
@@ -55,8 +80,9 @@ def _describe_device(usage: DeviceUsage, lines: list[LineUsage]) -> Iterator[Par
         rows.append(
             Row((f"{len(lines) - len(shown)} more lines", size(allocated), size(held), ""), (), "transparent")
         )
+    has_all_lines = sum(line.allocated for line in lines) >= usage.rise
     if (earlier := usage.peak - sum(line.at_peak for line in lines)) > 0:
-        label = "from before" if usage.bound == "exact" else "from before, or untracked"
+        label = "from before" if usage.bound == "exact" and has_all_lines else "from before, or with no line"
         rows.append(Row((label, "", size(earlier), ""), (), GREY))
         segments.insert(0, Segment(f"{label}: {size(earlier)}", earlier, GREY))
     if usage.peak:
@@ -98,8 +124,7 @@ def describe_cells(cells: Cells) -> Iterator[Part]:
         yield Note(f"The last {MAX_CELLS_SHOWN} of {len(cells):,} cells; `gpunb.cells()` holds them all.")
     if cells.dropped:
         yield Note(f"{cells.dropped:,} older cells were dropped.")
-    if any(usage.bound != "exact" for profile in cells[-MAX_CELLS_SHOWN:] for usage in profile.devices):
-        yield Note(_NOT_EXACT)
+    yield from _explain_bounds(usage for profile in cells[-MAX_CELLS_SHOWN:] for usage in profile.devices)
 
 
 def describe_footer(footer: Footer) -> Iterator[Part]:

@@ -1,9 +1,10 @@
 import os
 import sys
+import uuid
 
 import pytest
 from support.figures import GiB, MiB, device, pool
-from support.pretend import CONTEXT_BYTES
+from support.pretend import CONTEXT_BYTES, Card
 
 import gpunb
 from gpunb._devices import driver, host, nvml
@@ -172,3 +173,36 @@ def test_a_containers_limit_takes_the_place_of_the_machines_ram(tmp_path, member
     (group / files[1]).write_text(f"{300 * MiB}\n")
     (group / "memory.stat").write_text(f"anon 1\n{files[2]} {100 * MiB}\n")
     assert host.ram(tmp_path) == (512 * MiB, 200 * MiB, True)
+
+
+def test_under_wsl2_the_sizes_of_processes_are_unknown(machine):
+    import cupy
+
+    machine.cards[0].reports_sizes = False
+    array = cupy.empty(MiB, "u1")
+    assert (pool("cuda:0").used, device("cuda:0").total) == (array.nbytes, 8 * GiB)
+    assert device("cuda:0").outside_pools is None
+
+
+def test_on_a_mig_slice_the_capacity_is_the_slices(machine, monkeypatch):
+    import cupy
+    import pynvml
+
+    parent = machine.cards[1]
+    parent.memory_error = pynvml.NVML_ERROR_NO_PERMISSION
+    parent.slices = [Card("MIG 1g", size * GiB, f"MIG-{uuid.uuid4()}") for size in (2, 5)]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", parent.slices[1].uuid)
+    assert [row.total for row in gpunb.status().devices[:-1]] == [5 * GiB]
+    machine.visible = parent.slices[1:]
+    array = cupy.empty(MiB, "u1")
+    assert (device("cuda:0").total, device("cuda:0").process) == (5 * GiB, CONTEXT_BYTES + array.nbytes)
+
+
+def test_a_gpu_that_shares_the_hosts_ram_has_the_rams_headroom(machine):
+    import pynvml
+
+    machine.cards[0].memory_error = pynvml.NVML_ERROR_NOT_SUPPORTED
+    card, *_, ram = gpunb.status().devices
+    assert "shared with the host's RAM" in card.name
+    assert card.total == ram.total
+    assert abs(card.free - ram.free) < 500 * MiB

@@ -35,8 +35,10 @@ class Card:
     #: Bytes by pid.
     others: dict = field(default_factory=dict)
     slices: list = field(default_factory=list)
-    reports_memory: bool = True
+    #: NVML's error, if it will not report the memory.
+    memory_error: int | None = None
     reports_own_process: bool = True
+    reports_sizes: bool = True
     has_context: bool = False
     allocated: int = 0
 
@@ -144,13 +146,16 @@ def _pretend_nvml(machine):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
 
     def memory(card, version):
-        if not card.reports_memory:
-            unsupported()
+        if card.memory_error:
+            raise pynvml.NVMLError(card.memory_error)
         return SimpleNamespace(total=card.total + RESERVED_BYTES, reserved=RESERVED_BYTES, used=card.used)
 
     def processes(card):
         own = {os.getpid() if card.reports_own_process else 2**22 + 1: card.own} if card.has_context else {}
-        return [SimpleNamespace(pid=pid, usedGpuMemory=size) for pid, size in (card.others | own).items()]
+        return [
+            SimpleNamespace(pid=pid, usedGpuMemory=size if card.reports_sizes else None)
+            for pid, size in (card.others | own).items()
+        ]
 
     vars(pynvml).update(
         nvmlInit=lambda: None,

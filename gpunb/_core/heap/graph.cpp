@@ -3,6 +3,7 @@
 //
 // It runs no Python code and never lets go of the GIL, so it sees one moment of the heap. As in the
 // garbage collector, references that no object accounts for come from outside: a running frame, or C.
+#include <algorithm>
 #include <array>
 #include <numeric>
 #include <vector>
@@ -182,6 +183,22 @@ nb::object steal_or_none(PyObject* object) {
 
 void bind_heap(nb::module_& module) {
   module.def("walk_heap", walk_heap);
+  module.def("instances_of", [](nb::list objects, nb::tuple types) {
+    nb::list found;
+    PyTypeObject* last_refused = nullptr;
+    for (nb::handle object : objects) {
+      PyTypeObject* type = Py_TYPE(object.ptr());
+      if (type == last_refused || !PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE)) continue;
+      bool is_wanted = false;
+      for (nb::handle base : types) is_wanted |= PyType_IsSubtype(type, (PyTypeObject*)base.ptr());
+      if (is_wanted) {
+        found.append(object);
+      } else {
+        last_refused = type;
+      }
+    }
+    return found;
+  });
   module.def("instance_dict",
              [](nb::handle object) { return steal_or_none(PyObject_GenericGetDict(object.ptr(), nullptr)); });
   module.def("frame_variable", [](nb::handle frame, nb::str name) {

@@ -71,7 +71,7 @@ void Ledger::reconcile(PoolId pool_id, Bytes used) {
 // joint peak is known; otherwise the highs may not have coincided, and their sum is an upper bound.
 void Ledger::settle(DeviceId device_id, const std::vector<PoolReading>& readings) {
   Device& device = devices_.at(device_id);
-  Range joint{0, device.unsettled_high, device.unsettled_high};
+  PeakRange joint{0, device.unsettled_high, device.unsettled_high};
   Bytes stale = 0, used = device.used, highest_alone = 0;
   size_t moved = 0;
   for (const PoolReading& reading : readings) {

@@ -14,7 +14,7 @@ struct BoundedBytes {
 };
 
 // What is known of the highest value within a stretch of time in which some pool had no events.
-struct Range {
+struct PeakRange {
   Bytes certain;   // it was at least this
   Bytes likely;    // it was at most this, if every pool's own high is as read
   Bytes possible;  // it was at most this in any case
@@ -35,7 +35,7 @@ class Peak {
   // Nothing without events has changed since the last call, so what events have shown is certain.
   void settle() { settle({certain(), bytes, 0}); }
 
-  void settle(Range range) {
+  void settle(PeakRange range) {
     certain_ = std::max(certain_, range.certain);
     bytes = settled_ = std::max(bytes, range.likely);
     possible_ = std::max(possible_, range.possible);

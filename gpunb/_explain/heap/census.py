@@ -125,12 +125,10 @@ class _Surveyor:
         reaches = self._graph.blocks_reached([node])
         finding = Finding(name, kind, reaches, {key: reaches[key] for key in reaches if key in frees}, note)
         value = self._graph.objects[node]
-        for base in self._array_types:
-            if issubclass(type(value), base):
-                shape, dtype, size = (
-                    getattr(base, each).__get__(value) for each in ("shape", "dtype", "nbytes")
-                )
-                finding.shape, finding.dtype, finding.own_bytes = tuple(shape), str(dtype), size
+        for source in self._sources:
+            if issubclass(type(value), source.array_types):
+                finding.shape, finding.dtype, finding.own_bytes, remark = source.describe_array(value)
+                finding.note = "; ".join(filter(None, [note, remark]))
         self._keep(finding)
         return finding
 
@@ -238,6 +236,16 @@ class _Surveyor:
                 continue
             finding = self._add(path.name, kind, path.node, self._graph.freed_by(path.references), path.note)
             finding.container = path.container
+            if finding.shape is None and not finding.note:
+                finding.note = self._remark_on_items(path.node)
+
+    def _remark_on_items(self, node: int) -> str:
+        """What there is to say of a container's last array is likely true of the rest."""
+        for item in (self._graph.objects[each] for each in self._graph.successors[node][:1]):
+            for source in self._sources:
+                if issubclass(type(item), source.array_types):
+                    return source.describe_array(item)[3]
+        return ""
 
     def _is_worth_a_row(self, node: int) -> bool:
         blocks = self._graph.blocks_reached([node])

@@ -35,7 +35,7 @@ class HeapGraph:
         )
         self._nodes = {id(each): node for node, each in enumerate(self.objects)}
         self._steps = 0
-        self.block_at = self._find_blocks(sources)
+        self.blocks_at = _merge_aliases(self._find_blocks(sources))
 
         live = self.reach(node for node, count in enumerate(self._outside) if count)
         #: What only the garbage collector has yet to free.
@@ -44,15 +44,31 @@ class HeapGraph:
         for node in live:
             for target in self.successors[node]:
                 self._referrers[target] += 1
-        self._live_owners = Counter(block.key for node, block in self.block_at.items() if node in live)
+        self._live_owners = self._count_owners(live)
 
-    def _find_blocks(self, sources: Sequence[Source]) -> dict[int, BlockId]:
+    def _find_blocks(self, sources: Sequence[Source]) -> dict[int, list[BlockId]]:
         blocks = {}
+        has_referrer = {target for targets in self.successors for target in targets}
         for source in sources:
             for node, each in enumerate(self.objects):
-                if issubclass(type(each), source.owner_types) and (block := source.block_of(each)):
-                    blocks[node] = block
+                if not issubclass(type(each), source.owner_types):
+                    continue
+                if internal := source.internal_references(each):
+                    self._outside[node] = max(self._outside[node] - internal, 0)
+                    if not self._outside[node] and node not in has_referrer:
+                        continue
+                if found := source.blocks_of(each):
+                    blocks[node] = found
+                    self._count_steps(len(found))
         return blocks
+
+    def _count_owners(self, nodes: Iterable[int]) -> Counter[int]:
+        return Counter(block.key for node in nodes for block in self.blocks_at.get(node, ()))
+
+    def _count_steps(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > MAX_STEPS:
+            raise TooManySteps
 
     def node_of(self, value: object) -> int | None:
         return self._nodes.get(id(value))
@@ -66,14 +82,12 @@ class HeapGraph:
                 if target not in parents:
                     parents[target] = node
                     queue.append(target)
-        self._steps += len(queue)
-        if self._steps > MAX_STEPS:
-            raise TooManySteps
+        self._count_steps(len(queue))
         return parents
 
     def blocks_among(self, nodes: Iterable[int]) -> dict[int, BlockId]:
         """By key."""
-        return {block.key: block for node in nodes if (block := self.block_at.get(node))}
+        return {block.key: block for node in nodes for block in self.blocks_at.get(node, ())}
 
     def blocks_reached(self, starts: Iterable[int]) -> dict[int, BlockId]:
         return self.blocks_among(self.reach(starts))
@@ -106,10 +120,24 @@ class HeapGraph:
             reached = set(edges[node]) - staying
             staying |= reached
             queue += reached
-        going = [node for node in affected if node not in staying and node in self.block_at]
-        owners = Counter(self.block_at[node].key for node in going)
+        going = [node for node in affected if node not in staying]
+        owners = self._count_owners(going)
         return {
             key: block
             for key, block in self.blocks_among(going).items()
             if owners[key] >= self._live_owners[key]
         }
+
+
+def _merge_aliases(blocks_at: dict[int, list[BlockId]]) -> dict[int, list[BlockId]]:
+    """Memory that libraries share, through DLPack or a pool, is one block: the one that encloses the rest."""
+    if all(block.has_lines for blocks in blocks_at.values() for block in blocks):
+        return blocks_at
+    everything = {block for blocks in blocks_at.values() for block in blocks if block.address}
+    canonical: dict[BlockId, BlockId] = {}
+    outer = None
+    for block in sorted(everything, key=lambda b: (b.address, not b.has_lines, not b.is_counted, -b.size)):
+        if outer is None or block.address >= outer.address + outer.size:
+            outer = block
+        canonical[block] = outer
+    return {node: list({canonical.get(b, b): None for b in blocks}) for node, blocks in blocks_at.items()}

@@ -49,9 +49,9 @@ class Namer:
         self._children: dict[int, list[int]] = {}
         self._bytes: dict[int, int] = {}
         for node, parent in reversed(self.reached.items()):
-            block = graph.block_at.get(node)
-            if block or node in self._bytes:
-                size = self._bytes[node] = self._bytes.get(node, 0) + (block.size if block else 0)
+            blocks = graph.blocks_at.get(node, ())
+            if blocks or node in self._bytes:
+                size = self._bytes[node] = self._bytes.get(node, 0) + sum(block.size for block in blocks)
             elif self._is_array(node):  # a view, whose block was reached by another path
                 size = self._bytes[node] = 0
             else:
@@ -182,10 +182,15 @@ def _is_library_object(value: Any) -> bool:
     """A DataFrame or a Figure means more to its user than its insides do."""
     if issubclass(type(value), _CONTAINERS):
         return False
-    module_name = _CLASS["__module__"].__get__(type(value))
+    # A model is its user's own class, built on the library's.
+    modules = (_CLASS["__module__"].__get__(kind) for kind in _CLASS["__mro__"].__get__(type(value)))
+    return issubclass(type(value), BaseException) or any(map(_is_installed, modules))
+
+
+def _is_installed(module_name: object) -> bool:
     module = sys.modules.get(module_name) if type(module_name) is str else None
     file = (native.instance_dict(module) or {}).get("__file__") if module is not None else None
-    return issubclass(type(value), BaseException) or (type(file) is str and "-packages/" in file)
+    return type(file) is str and "-packages/" in file
 
 
 def _explain_opaque(name: str, value: Any) -> str:

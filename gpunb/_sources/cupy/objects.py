@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import cupy
 from cupy.cuda import driver as cupy_driver
 from cupy.cuda import memory, runtime
 
@@ -26,8 +27,10 @@ def block_of(owner: Any, ledger: native.Ledger) -> BlockId | None:
     address, size, device = (field.__get__(owner) for field in fields)
     # gpunb's own pool enters its blocks by address.
     key = address if ledger.find_block(address) and not ledger.find_block(id(owner)) else id(owner)
-    if not address or (issubclass(kind, memory.UnownedMemory) and not ledger.find_block(key)):
+    if not address:
         return None
+    if issubclass(kind, memory.UnownedMemory) or kind is cupy._core.dlpack.DLPackMemory:
+        return BlockId(key, cuda(device), address, size, is_counted=False, has_lines=False)
     return BlockId(
         key, cuda(device), address, size, issubclass(kind, memory.PooledMemory | memory.MemoryAsync)
     )

@@ -1,6 +1,5 @@
 """Decides which pool each of CuPy's blocks belongs to, and keeps those pools in step with the ledger."""
 
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,11 +12,14 @@ from gpunb import _faults
 from gpunb._core import native
 from gpunb._devices import driver
 from gpunb._reports.devices import PINNED, cuda, ordinal
+from gpunb._reports.limits import AppliedLimit
+from gpunb._reports.sizes import parse_limit
 from gpunb._sources.base import BlockId, Books, LibraryCache, PoolProbe, Shortage, Source, fault_name
 from gpunb._sources.cupy import objects
 from gpunb._sources.cupy.allocators import AllocatorTaps
 from gpunb._sources.cupy.pinned import PinnedMemoryTap
 from gpunb._sources.cupy.pools import AsyncPoolProbe, CountedProbe, MemoryPoolProbe, device_pools, is_managed
+from gpunb._sources.threads import run_aside
 
 #: Further ``MemoryPool``s on a device share one row.
 MAX_POOLS_PER_DEVICE = 16
@@ -36,6 +38,8 @@ class CupySource(Source):
         super().__init__(books)
         self._routes: dict[tuple[int, int], tuple[Any, PoolProbe]] = {}
         self._probes: dict[tuple[str, str], PoolProbe] = {}
+        #: The owners, with their devices, whose blocks another source counts.
+        self._left_out: list[tuple[Any, int]] = []
         self._allocators = AllocatorTaps(self._find_pools_of)
         self._pinned = PinnedMemoryTap(books)
 
@@ -73,8 +77,30 @@ class CupySource(Source):
                 errors[PINNED] = error
         return errors
 
-    def block_of(self, owner: Any) -> BlockId | None:
-        return objects.block_of(owner, self.books.ledger)
+    def apply_limit(self) -> list[AppliedLimit]:
+        if not cupy.cuda.is_available():
+            return []
+        default, current = (
+            cupy.get_default_memory_pool(),
+            getattr(cupy.cuda.get_allocator(), "__self__", None),
+        )
+        applied = {}
+        for pool in [default, *([current] if isinstance(current, memory.MemoryPool) else [])]:
+            pool.get_limit()  # makes the pool for each device
+            for device, device_pool in device_pools(pool).items():
+                card = driver.describe(device)
+                limit = parse_limit(self.books.limit, card.total if card else None)
+                device_pool.set_limit(limit or 0)
+                applied[device] = AppliedLimit("cupy", cuda(device), limit)
+        if isinstance(current, memory.MemoryPool | native.CupyAllocator):
+            return list(applied.values())
+        return [
+            *applied.values(),
+            AppliedLimit("cupy", None, None, "the allocator now in use is not limited."),
+        ]
+
+    def blocks_of(self, owner: Any) -> list[BlockId]:
+        return list(filter(None, [objects.block_of(owner, self.books.ledger)]))
 
     def library_caches(self, candidates: Sequence[Any], /) -> Iterable[LibraryCache]:
         return objects.plan_caches(candidates)
@@ -87,9 +113,9 @@ class CupySource(Source):
         if _PART in _faults.switched_off:
             return
         with _faults.contained(_PART):
-            if type(block).__module__ == "gpunb":
-                # From gpunb's own pool, through the user's wrapper. The pool has reported it.
+            if self._is_counted_elsewhere(block):
                 native.set_cupy_route(owner, block.device_id, -1, None)
+                self._left_out.append((owner, block.device_id))
                 return
             built_in = next(kind for kind in type(block).__mro__ if kind.__module__ == memory.__name__)
             native.watch_cupy_frees(built_in)
@@ -107,11 +133,19 @@ class CupySource(Source):
                 cuda(device), int(size), native.current_site(), probe.id if probe else None
             )
 
+    def _is_counted_elsewhere(self, block: Any) -> bool:
+        if isinstance(block, memory.PooledMemory):
+            return False
+        keeper, sources = getattr(block, "_owner", None), list(self.books.sources.values())
+        is_gpunbs = type(block).__module__ == "gpunb"
+        return is_gpunbs or any(source.owns(cuda(block.device_id), block.ptr, keeper) for source in sources)
+
     def _counted_probes(self) -> list[CountedProbe]:
         return [probe for probe in list(self._probes.values()) if isinstance(probe, CountedProbe)]
 
     def _find_pools_of(self, allocator: Any) -> None:
         with _faults.contained(_PART):
+            self._forget_custom_routes()
             pool = getattr(allocator, "__self__", None)
             if isinstance(pool, memory.MemoryPool):
                 self._find_pools_in(pool)
@@ -178,6 +212,15 @@ class CupySource(Source):
             return "further pools"
         return f"{'managed ' if is_managed(device_pool) else ''}pool {len(others) + 2}"
 
+    def _forget_custom_routes(self) -> None:
+        """Custom allocators share types of memory, so each has to be asked anew whose pool it draws on."""
+        while self._left_out:
+            native.remove_cupy_route(*self._left_out.pop())
+        for (key, device), (owner, probe) in list(self._routes.items()):
+            if probe.name == "custom":
+                native.remove_cupy_route(owner, device)
+                self._routes.pop((key, device), None)
+
     def _forget_dead_pools(self) -> None:
         for (key, device), (owner, _) in list(self._routes.items()):
             if isinstance(owner, weakref.ref) and owner() is None:
@@ -186,22 +229,6 @@ class CupySource(Source):
 
 
 def _run_on(device: int, work: Callable[[], None]) -> str | None:
-    """Run ``work`` with ``device`` current, and give the error if it fails.
-
-    A thread of its own does it, because switching back would create a context on the caller's device.
-    """
-    errors = []
-
-    def run() -> None:
-        try:
-            runtime.setDevice(device)
-            # On a lost context this fails once, where each free would print an error of its own.
-            runtime.deviceSynchronize()
-            work()
-        except Exception as error:
-            errors.append(str(error))
-
-    thread = threading.Thread(target=run, name="gpunb-release", daemon=True)
-    thread.start()
-    thread.join()
-    return errors[0] if errors else None
+    """Run ``work`` with ``device`` current, and give the error if it fails."""
+    # On a lost context synchronising fails once, where each free would print an error of its own.
+    return run_aside(lambda: runtime.setDevice(device), runtime.deviceSynchronize, work)
