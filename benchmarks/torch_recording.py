@@ -64,7 +64,7 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters())
 
     def add():
-        for _ in range(3000):
+        for _ in range(10_000):
             a + a
 
     def step_on(shape):
@@ -77,7 +77,7 @@ def main():
 
         return step
 
-    jobs = {"3,000 times a + a": (add, 30), "GPT-2, 8 x 512": (step_on((8, 512)), 8)}
+    jobs = {"10,000 times a + a": (add, 20), "GPT-2, 8 x 512": (step_on((8, 512)), 8)}
     jobs["GPT-2, 1 x 128"] = step_on((1, 128)), 10
     settings = {
         "control": contextlib.nullcontext,

@@ -3,15 +3,18 @@
 None of them needs a context. Before the driver has started, and in a forked child, it refuses them all.
 """
 
+import contextlib
 import ctypes
 import os
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 _LIBRARY = "libcuda.so.1"
 _POOL_ATTRIBUTES = {"release_threshold": 4, "reserved": 5, "used": 7}
 
+_CAPTURE_MODE_RELAXED = 2
 _DEVICE_ORDINAL, _RANGE_START, _RANGE_SIZE = 9, 11, 12
 
 _library: ctypes.PyDLL | None = None
@@ -62,16 +65,30 @@ def devices_with_context() -> list[int]:
     return [ordinal for ordinal in range(device_count() or 0) if has_context(ordinal)]
 
 
+@contextlib.contextmanager
+def sparing_captures() -> Iterator[None]:
+    """Without this, a question about one of the driver's pools ruins any graph that is being captured."""
+    mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+    is_exchanged = _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        if is_exchanged:
+            _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+
+
 def current_pool(ordinal: int) -> int | None:
     """The handle of the pool that ``cudaMallocAsync`` draws on."""
     pool = ctypes.c_void_p()
-    return pool.value if _call("cuDeviceGetMemPool", ctypes.byref(pool), ordinal) else None
+    with sparing_captures():
+        return pool.value if _call("cuDeviceGetMemPool", ctypes.byref(pool), ordinal) else None
 
 
 def pool_bytes(pool: int | None, attribute: Literal["release_threshold", "reserved", "used"]) -> int | None:
     value = ctypes.c_uint64()
     arguments = ctypes.c_void_p(pool), _POOL_ATTRIBUTES[attribute], ctypes.byref(value)
-    return value.value if pool and _call("cuMemPoolGetAttribute", *arguments) else None
+    with sparing_captures():
+        return value.value if pool and _call("cuMemPoolGetAttribute", *arguments) else None
 
 
 def allocation_around(address: int) -> tuple[int, int] | None:

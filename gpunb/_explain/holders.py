@@ -120,8 +120,10 @@ class Inventory:
             size, birth = self.look_up(block)
             if birth:
                 unclaimed[block.device][birth] -= size
+            elif not block.has_lines:
+                lineless[block.device] -= size
             elif block.is_counted:
-                (older if block.has_lines else lineless)[block.device] -= size
+                older[block.device] -= size
         found = self.sizes(self.census.found)
         for device in sorted({*found, *older, *lineless}, key=display_order):
             orphans = +unclaimed[device]

@@ -96,7 +96,6 @@ class RmmSource(Source):
             self._patches.wrap(
                 [rmm.mr], name, lambda get, *args, **kwargs: self._unwrapped(get(*args, **kwargs))
             )
-            self._patches.wrap([rmm.mr], f"{name}_type", self._without_gauges)
         for name in (
             "set_per_device_resource",
             "set_current_device_resource",

@@ -288,3 +288,24 @@ def test_blocks_know_their_stream_and_thread(isolated):
     with cupy.cuda.Stream() as stream:
         array = empty(MiB)
     assert ledger.find_block(id(array.data.mem))[4:] == (threading.get_native_id(), stream.ptr)
+
+
+@pytest.mark.gpu
+def test_reading_the_async_pool_does_not_ruin_a_graph_capture(isolated):
+    import cupy
+
+    from gpunb._record import recorder
+
+    recording = recorder.start()
+    cupy.cuda.set_allocator(cupy.cuda.malloc_async)
+    x = cupy.zeros(MiB)
+    x += 1
+    cupy.cuda.runtime.deviceSynchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        x += 1
+        empty(8 * MiB)
+        ThreadPoolExecutor(1).submit(recording.poll).result()
+        stream.end_capture().launch()
+        assert x.get()[0] == 2
+    assert pool("cuda:0", "async").used == x.nbytes

@@ -6,7 +6,7 @@ import sys
 import threading
 
 import pytest
-from support.figures import GiB, MiB, pool
+from support.figures import GiB, MiB
 
 import gpunb
 
@@ -213,7 +213,7 @@ def test_cuda_graphs_and_pinned_memory_keep_working_under_a_reading_thread(isola
     graph.replay()
     assert y.sum().item() == 4 * MiB
     staging = torch.empty(8 * MiB, dtype=torch.uint8, pin_memory=True)
-    assert pool("pinned", "pinned").used // MiB == 8
+    assert [row.used // MiB for row in gpunb.status().pools if row.device == "pinned"] == [8]
     del staging
     assert gpunb.collect().freed("pinned") >= 8 * MiB
     assert gpunb.status().notes == ()

@@ -135,6 +135,9 @@ class Driver:
     def _cuDevicePrimaryCtxGetState(self, ordinal, flags, active):
         active.value = self._machine.visible[ordinal].has_context
 
+    def _cuThreadExchangeStreamCaptureMode(self, mode):
+        pass
+
     def _cuPointerGetAttribute(self, value, attribute, address):
         for start, (memory, *_) in self._machine.blocks.items():
             if start <= address.value < start + len(memory):

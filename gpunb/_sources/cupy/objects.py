@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import cupy
 from cupy.cuda import driver as cupy_driver
 from cupy.cuda import memory, runtime
 
@@ -15,6 +14,7 @@ from gpunb._reports.devices import PINNED, cuda
 from gpunb._sources.base import BlockId, LibraryCache, Shortage
 
 _CUDA_OUT_OF_MEMORY = 2
+_FROM_THE_DRIVER = (memory.PooledMemory, memory.MemoryAsync, memory.Memory, memory.ManagedMemory)
 _OTHER_THREAD = "only its own thread can clear it, by ending or with `cupy.fft.config.clear_plan_cache()`"
 
 
@@ -29,7 +29,7 @@ def block_of(owner: Any, ledger: native.Ledger) -> BlockId | None:
     key = address if ledger.find_block(address) and not ledger.find_block(id(owner)) else id(owner)
     if not address:
         return None
-    if issubclass(kind, memory.UnownedMemory) or kind is cupy._core.dlpack.DLPackMemory:
+    if not issubclass(kind, _FROM_THE_DRIVER) and not ledger.find_block(key):  # borrowed from another library
         return BlockId(key, cuda(device), address, size, is_counted=False, has_lines=False)
     return BlockId(
         key, cuda(device), address, size, issubclass(kind, memory.PooledMemory | memory.MemoryAsync)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gpunb import _faults
 from gpunb._core import native
 from gpunb._reports.devices import cuda
 from gpunb._sources.base import LineReport
@@ -17,9 +18,15 @@ from gpunb._sources.torch import tensors
 MAX_ENTRIES = 500_000
 MAX_LIBRARY_FRAMES = 32
 
+LINES = "PyTorch's lines in %%gpumem"
 _OTHER = "other"
 _USERS_OWN = "PyTorch's lines are missing, because its history is yours and gpunb leaves that alone."
 _OVERFLOWED = f"PyTorch's lines cover only the last {MAX_ENTRIES:,} entries of its history."
+
+
+def when_cuda_starts(part: str, work: Callable[[], None]) -> None:
+    """PyTorch would pass a fault on to whichever line of the user's started CUDA."""
+    torch.cuda._lazy_call(_faults.contained(part)(work))
 
 
 class _Event(NamedTuple):
@@ -44,6 +51,10 @@ class History:
         self._stacks = _Stacks()
         self._patches = Patches()
 
+    @property
+    def is_the_users(self) -> bool:
+        return not self._is_ours and bool(torch._C._cuda_isHistoryEnabled())
+
     def open(self, token: object) -> None:
         self._harvest()
         if not self._profiles:
@@ -56,7 +67,7 @@ class History:
         elif not self._is_queued:
             # Switching it on would start CUDA.
             self._is_queued = True
-            torch.cuda._lazy_call(self._switch_on)
+            when_cuda_starts(LINES, self._switch_on)
 
     def close(self, token: object) -> LineReport:
         self._harvest()
@@ -73,10 +84,10 @@ class History:
     def _switch_on(self) -> None:
         if self._is_ours or not self._profiles:
             return
-        if torch._C._cuda_isHistoryEnabled():
-            self._note(_USERS_OWN)
-        elif (backend := torch.cuda.get_allocator_backend()) != "native":
+        if (backend := torch.cuda.get_allocator_backend()) != "native":
             self._note(f"PyTorch's lines are missing, because its {backend} back end keeps no history.")
+        elif self.is_the_users:
+            self._note(_USERS_OWN)
         else:
             self._set(enabled="all")
 

@@ -1,10 +1,11 @@
 """PyTorch's pools, which have no events and are read at scope edges and widget ticks."""
 
+import contextlib
 import functools
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,9 +30,10 @@ from gpunb._sources.base import (
 from gpunb._sources.patches import Patches
 from gpunb._sources.threads import run_aside
 from gpunb._sources.torch import peaks, tensors
-from gpunb._sources.torch.history import History
+from gpunb._sources.torch.history import LINES, History, when_cuda_starts
 
-_LINES = "PyTorch's lines in %%gpumem"
+#: Before that, `active_bytes` never falls, so all that the pinned pool holds is shown as used.
+_COUNTS_PINNED_FREES = torch.__version__ >= "2.13"
 _AMOUNT = r"([0-9.]+ (?:bytes|[KMGT]iB))"
 
 
@@ -40,16 +42,21 @@ class _DeviceProbe(PoolProbe):
     is_polled = True
     number: int = 0
     fraction: float = 1.0
+    history: History = field(kw_only=True)
 
     def take_reading(self) -> Reading | None:
-        return peaks.keeper().take_reading(self.number) if torch.cuda.is_initialized() else None
+        if not torch.cuda.is_initialized():  # in a forked child
+            return None
+        with contextlib.nullcontext() if self.name == "native" else driver.sparing_captures():
+            return peaks.keeper().take_reading(self.number)
 
     def limit(self) -> int | None:
         card = driver.describe(self.number) if self.fraction < 1 else None
         return round(card.total * self.fraction) if card else None
 
     def segments(self) -> list[SegmentLayout] | None:
-        if self.name != "native" or not torch.cuda.is_initialized():
+        # A snapshot would add an entry to a history that the user is keeping.
+        if self.name != "native" or not torch.cuda.is_initialized() or self.history.is_the_users:
             return None
         return [
             _layout(segment) for segment in torch.cuda.memory_snapshot() if segment["device"] == self.number
@@ -79,7 +86,7 @@ class _PinnedProbe(PoolProbe):
 
     def take_reading(self) -> Reading:
         stats = torch._C._cuda_hostMemoryStats()
-        active = stats["active_bytes"]
+        active = stats["active_bytes" if _COUNTS_PINNED_FREES else "allocated_bytes"]
         before, fresh = self.used, active["allocated"] - self.handed_out
         self.used, self.handed_out = active["current"], active["allocated"]
         most = before + fresh if fresh >= 0 else UNKNOWN_HIGH
@@ -131,12 +138,15 @@ class TorchSource(Source):
             if self._pinned is None and hasattr(torch._C, "_cuda_hostMemoryStats"):
                 stats = torch._C._cuda_hostMemoryStats()
                 if "active_bytes" in stats and stats["allocated_bytes"]["current"]:
-                    self._pinned = _PinnedProbe(PINNED, "torch", "pinned")
+                    name = "pinned" if _COUNTS_PINNED_FREES else "pinned, with its cache"
+                    self._pinned = _PinnedProbe(PINNED, "torch", name)
                     self.books.add_pool(self._pinned, self._pinned.take_reading().used if is_older else 0)
 
     def _add_device(self, number: int, is_older: bool) -> _DeviceProbe:
         backend = "native" if torch.cuda.get_allocator_backend() == "native" else "async"
-        probe = self._probes[number] = _DeviceProbe(cuda(number), "torch", backend, number=number)
+        probe = self._probes[number] = _DeviceProbe(
+            cuda(number), "torch", backend, number=number, history=self._history
+        )
         if is_older and hasattr(torch._C, "_cuda_getMemoryFraction"):
             probe.fraction = torch._C._cuda_getMemoryFraction(number)
         # A peak from before recording is none of this recording's.
@@ -159,7 +169,7 @@ class TorchSource(Source):
             return []
         self._limited = set()
         if not torch.cuda.is_initialized():
-            torch.cuda._lazy_call(self._limit_devices_in_use)
+            when_cuda_starts("PyTorch's limit", self._limit_devices_in_use)
             return [AppliedLimit("torch", None, None, "it takes effect when PyTorch starts CUDA.")]
         if not self._is_running():
             return [AppliedLimit("torch", None, None, "the allocator that is plugged into it has no limit.")]
@@ -199,13 +209,13 @@ class TorchSource(Source):
         return any(each.address <= address < each.address + each.size for each in layouts)
 
     def open_profile(self, token: object) -> None:
-        if self._has_cuda and _LINES not in _faults.switched_off:
-            with _faults.contained(_LINES):
+        if self._has_cuda and LINES not in _faults.switched_off:
+            with _faults.contained(LINES):
                 self._history.open(token)
 
     def close_profile(self, token: object) -> LineReport | None:
-        if self._has_cuda and _LINES not in _faults.switched_off:
-            with _faults.contained(_LINES):
+        if self._has_cuda and LINES not in _faults.switched_off:
+            with _faults.contained(LINES):
                 return self._history.close(token)
         self._history.abandon()
         return None
