@@ -8,6 +8,15 @@ import gpunb
 from gpunb._pool import Pool, placement, under_cupy, use_pool
 
 
+def _drop_fft_plans():
+    """A plan would carry its work area over to the next pool. Clearing is slow even with none."""
+    import cupy
+
+    plans = cupy.fft.config.get_plan_cache()
+    if plans.get_curr_size():
+        plans.clear()
+
+
 class OurPool:
     def __init__(self, device="cuda:0", kind="paged", limit=None):
         self._pool = Pool(device, kind, limit)
@@ -27,12 +36,12 @@ class UnderCupy:
     def installed(self):
         import cupy
 
+        _drop_fft_plans()
         cupy.cuda.set_allocator(self.allocate)
         try:
             yield
         finally:
-            # A plan would carry its work area over to the next pool.
-            cupy.fft.config.get_plan_cache().clear()
+            _drop_fft_plans()
             cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
 
 
@@ -71,7 +80,6 @@ class OursUnderCupy(UnderCupy):
 
         from gpunb._record import recorder
 
-        cupy.fft.config.get_plan_cache().clear()
         if self._records:
             recorder.start().begin_cell(1, "", "")
         cupy.cuda.set_pinned_memory_allocator(self._allocate_pinned)

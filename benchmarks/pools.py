@@ -121,7 +121,7 @@ def measure_small():
     batches = {"empty": empty, "a + a": add, "a + a on a stream": add_on_a_stream, "asarray": upload}
     synchronize = cupy.cuda.runtime.deviceSynchronize
     results = {
-        name: [compare(batch, peer.installed, rounds=60, settle=synchronize) for batch in batches.values()]
+        name: [compare(batch, peer.installed, rounds=100, settle=synchronize) for batch in batches.values()]
         for name, peer in timing_peers().items()
     }
     rows = [[name, *(f"{each.ratio:.3f}x" for each in row)] for name, row in results.items()]
