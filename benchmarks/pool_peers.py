@@ -70,7 +70,7 @@ class OursUnderCupy(UnderCupy):
         pinned = placement._choices.pool("pinned")
         self.allocate, self.trim, self.held = cupy.cuda.get_allocator(), pool.trim, lambda: pool._core.held
         self._allocate_pinned = lambda size: under_cupy._allocate_pinned(lambda: pinned, size)
-        self._records = records
+        self._records, self.waits = records, lambda: pool._core.synchronizations
         use_pool("off")
         pool._is_retired = pinned._is_retired = False
 

@@ -51,7 +51,7 @@ def sparse_solver():
         )
         identity = sparse.identity(side)
         laplacian = sparse.kron(line, identity, "csr") + sparse.kron(identity, line, "csr")
-        solution, _ = linalg.cg(laplacian, cupy.ones(side * side), maxiter=20)
+        solution, _ = linalg.cg(laplacian, cupy.ones(side * side), maxiter=60)
         results.append(float(solution.sum()))
     return results
 

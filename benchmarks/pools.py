@@ -149,12 +149,16 @@ def measure_programs():
         same = all(abs(a - b) <= 1e-6 * abs(b) for a, b in zip(result, program(), strict=True))
         control = compare(program, contextlib.nullcontext, rounds=rounds // 2 - 1)
         warm = compare(program, ours.installed, rounds=rounds)
+        waits = ours.waits()
+        with ours.installed():
+            program()
+        waits = ours.waits() - waits
         drivers = compare(program, peers["MemoryAsyncPool"].installed, rounds=4)
         held = f"{ours.held() / MiB:.0f} / {cupy.get_default_memory_pool().total_bytes() / MiB:.0f} MiB"
         cold = compare(program, ours.installed, rounds=4, settle=release_caches)
         ratios = (f"{each.ratio:.3f}x" for each in (control, warm, drivers, cold))
         rows.append(
-            [name, f"{control.baseline_seconds * 1e3:.0f} ms", *ratios, held, "yes" if same else "NO"]
+            [name, f"{control.baseline_seconds * 1e3:.0f} ms", *ratios, held, waits, "yes" if same else "NO"]
         )
         release_caches()
     show(
@@ -167,6 +171,7 @@ def measure_programs():
             "MemoryAsyncPool",
             "gpunb, both emptied first",
             "held, gpunb / default",
+            "waits in a run",
             "same results",
         ],
     )

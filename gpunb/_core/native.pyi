@@ -100,7 +100,6 @@ class PoolCore:
     held: int
     peak_held: int
     limit: int | None
-    pages_mapped: int
     synchronizations: int
     host_can_reach: bool
     device_can_reach: bool

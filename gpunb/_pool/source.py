@@ -84,10 +84,10 @@ class PoolSource(Source):
         native.release_abandoned_pools()
         return errors
 
-    def block_of(self, owner: Buffer) -> BlockId | None:
+    def blocks_of(self, owner: Buffer) -> list[BlockId]:
         if not owner.ptr or owner._is_freed:
-            return None
-        return BlockId(owner.ptr, owner.device, owner.ptr, owner.nbytes, is_counted=True)
+            return []
+        return [BlockId(owner.ptr, owner.device, owner.ptr, owner.nbytes, is_counted=True)]
 
     def read_error(self, error: BaseException) -> Shortage | None:
         if isinstance(error, errors.OutOfMemoryError):

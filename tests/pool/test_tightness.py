@@ -78,6 +78,14 @@ def test_scattered_free_blocks_serve_one_large_request(device):
     assert [memory.read(block.ptr + block.nbytes - 1, 1)[0] for block in blocks] == list(range(1, 64, 2))
 
 
+def test_thousands_of_holes_serve_larger_blocks():
+    pool = Pool("host", limit=512 * MiB)
+    blocks = [pool.allocate(128 << 10) for _ in range(4096)]
+    del blocks[::2]
+    blocks += [pool.allocate(512 << 10) for _ in range(512)]
+    assert pool.usage().used == pool.limit
+
+
 @on_each_device
 def test_a_new_stream_for_each_batch_strands_nothing(device):
     pool, memory = Pool(device), access_to(device)

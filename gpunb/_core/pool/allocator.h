@@ -39,7 +39,6 @@ struct Gauges {
   static constexpr size_t kNoLimit = SIZE_MAX;
 
   std::atomic<size_t> held{0}, peak_held{0}, limit{kNoLimit};
-  std::atomic<uint64_t> pages_mapped{0};
 
   void set_held(size_t bytes) {
     held = bytes;

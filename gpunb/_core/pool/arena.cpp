@@ -7,6 +7,9 @@ namespace {
 
 using State = Range::State;
 
+// Those nearest to the request in size, so that placing costs the same however many there are.
+constexpr size_t kHolesTried = 256;
+
 Range* origin_of(const Range* unused) {
   Range* range = unused->previous;
   while (range->state == State::kFree || range->state == State::kHole) range = range->previous;
@@ -78,9 +81,11 @@ std::optional<Placement> Arena::place(size_t size, const Lane& lane) const {
   Range* best = nullptr;
   Address start = 0;
   size_t least = SIZE_MAX;
+  auto hole = holes_.lower_bound({size, 0, nullptr});
+  for (size_t step = 0; step < kHolesTried / 2 && hole != holes_.begin(); ++step) --hole;
   // Among equals the smallest hole wins, as it comes first.
-  for (const Range::Entry& hole : holes_) {
-    Range *first = hole.range, *last = hole.range;
+  for (size_t tried = 0; tried < kHolesTried && hole != holes_.end(); ++tried, ++hole) {
+    Range *first = hole->range, *last = hole->range;
     while (is_free_for(first->previous, lane)) first = first->previous;
     while (is_free_for(last->next, lane)) last = last->next;
     const auto consider = [&](std::optional<size_t> unmapped, Range* range, Address at) {
@@ -112,12 +117,10 @@ std::vector<Interval> Arena::holes_in(const Placement& placement) const {
   return holes;
 }
 
-std::vector<Range*> Arena::settled_ranges(size_t size) const {
+Range* Arena::settled_after(const Range::Entry& previous) const {
   const Range::BySize& ranges = free_[settled_.index];
-  std::vector<Range*> found;
-  for (auto entry = ranges.lower_bound({size, 0, nullptr}); entry != ranges.end(); ++entry)
-    found.push_back(entry->range);
-  return found;
+  const auto found = ranges.upper_bound(previous);
+  return found == ranges.end() ? nullptr : found->range;
 }
 
 Range* Arena::claim(Range* range, Interval addresses) {
@@ -226,7 +229,7 @@ void Arena::absorb_next(Range* range) noexcept {
 }
 
 void Arena::list(Range* range) noexcept {
-  range->node.value() = {range->size, range->address, range};
+  range->node.value() = range->entry();
   const bool is_hole = range->state == State::kHole;
   range->position = (is_hole ? holes_ : free_[range->lane->index]).insert(std::move(range->node)).position;
   if (!is_hole) ++range->lane->cached;

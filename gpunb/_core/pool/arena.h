@@ -39,6 +39,7 @@ struct Range : Piece {
   BySize::node_type node;
   BySize::iterator position;
 
+  Entry entry() { return {size, address, this}; }
   Address end() const { return address + size; }
   Interval interval() const { return {address, end()}; }
 };
@@ -69,8 +70,8 @@ class Arena {
   std::vector<Interval> holes_in(const Placement& placement) const;
   // The settled free range in which `addresses` start, at or after `from`. Empty if there is none.
   Interval settled_around(const Range* from, Interval addresses) const;
-  // The settled lane's free ranges of at least `size`.
-  std::vector<Range*> settled_ranges(size_t size) const;
+  // The settled lane's next free range, by size and then by address, or null.
+  Range* settled_after(const Range::Entry& previous) const;
 
   // Makes one live range of `addresses`, which are free or holes, and lie at or after `from`.
   Range* claim(Range* from, Interval addresses);

@@ -19,7 +19,6 @@ void PageTable::fill(Interval hole, Interval block, size_t largest, size_t ceili
       }
       page.key() = std::exchange(at, at + page.mapped().size);
       mapped_.insert(std::move(page));
-      ++gauges_.pages_mapped;
     }
     source_.open(hole.start, hole.size());
   } catch (...) {

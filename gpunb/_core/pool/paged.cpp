@@ -246,22 +246,29 @@ class Paged final : public Allocator {
     }
   }
 
-  // From the smallest ranges first, and from their far ends, as blocks go to the near ones.
+  // From the smallest ranges first. Those under two granules come last: many may hold no whole page.
   void unmap_free_pages(size_t wanted, Interval keep) {
-    std::vector<std::pair<Range*, Arena*>> ranges;
-    for (Arena* arena : {&small_, &large_}) {
-      for (Range* range : arena->settled_ranges(granule_)) ranges.emplace_back(range, arena);
-    }
-    std::sort(ranges.begin(), ranges.end(), [](auto a, auto b) { return a.first->size < b.first->size; });
-    for (const auto& [range, arena] : ranges) {
-      const std::vector<Interval> pages = pages_.pages_within(range->interval());
-      for (auto page = pages.rbegin(); page != pages.rend(); ++page) {
-        if (page->overlaps(keep)) continue;
-        unmap(*arena, range, *page);
-        if (page->size() >= wanted) return;
-        wanted -= page->size();
+    for (const Interval sizes : {Interval{2 * granule_, SIZE_MAX}, Interval{granule_, 2 * granule_}}) {
+      for (Range::Entry after{sizes.start, 0, nullptr}; wanted;) {
+        Range *small = small_.settled_after(after), *large = large_.settled_after(after);
+        const bool is_small_next = small && (!large || small->entry() < large->entry());
+        Range* range = is_small_next ? small : large;
+        if (!range || range->size >= sizes.end) break;
+        after = range->entry();
+        wanted = unmap_pages_of(is_small_next ? small_ : large_, range, wanted, keep);
       }
     }
+  }
+
+  // From the far end, as blocks go to the near one. Returns what is still wanted.
+  size_t unmap_pages_of(Arena& arena, Range* range, size_t wanted, Interval keep) {
+    const std::vector<Interval> pages = pages_.pages_within(range->interval());
+    for (auto page = pages.rbegin(); wanted && page != pages.rend(); ++page) {
+      if (page->overlaps(keep)) continue;
+      unmap(arena, range, *page);
+      wanted -= std::min(wanted, page->size());
+    }
+    return wanted;
   }
 
   const std::unique_ptr<PageSource> source_;

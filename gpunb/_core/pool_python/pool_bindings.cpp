@@ -84,7 +84,6 @@ void bind_pool_class(nb::module_& module) {
       .def_prop_ro("peak", &BoundPool::peak)
       .def_prop_ro("held", [=](BoundPool& pool) { return gauges(pool).held.load(); })
       .def_prop_ro("peak_held", [=](BoundPool& pool) { return gauges(pool).peak_held.load(); })
-      .def_prop_ro("pages_mapped", [=](BoundPool& pool) { return gauges(pool).pages_mapped.load(); })
       .def_prop_ro("synchronizations", [](BoundPool& pool) { return pool.pool().synchronizations(); })
       .def_prop_ro("host_can_reach", [](BoundPool& pool) { return pool.pool().resource().host_can_reach(); })
       .def_prop_ro("device_can_reach",
