@@ -63,7 +63,7 @@ def report(title, batches, settings, **options):
     rows.append(
         ["(unrecorded)", *(f"{r.baseline_seconds / repeats * 1e6:.2f} µs" for r, (_, repeats) in baselines)]
     )
-    print(tabulate(rows, [title, *batches]), end="\n\n")
+    print(tabulate(rows, [title, *batches]), end="\n\n", flush=True)
 
 
 def measure_numpy():

@@ -4,6 +4,7 @@ It needs a GPU and transformers. Each timing is of a whole cell, with the work a
 """
 
 import contextlib
+import functools
 import statistics
 import time
 
@@ -13,6 +14,11 @@ from tabulate import tabulate
 
 import gpunb
 from gpunb._record import recorder
+
+try:
+    from pytorch_memlab import LineProfiler
+except ImportError:
+    LineProfiler = None
 
 
 @contextlib.contextmanager
@@ -77,28 +83,21 @@ def main():
 
         return step
 
-    jobs = {"10,000 times a + a": (add, 20), "GPT-2, 8 x 512": (step_on((8, 512)), 8)}
-    jobs["GPT-2, 1 x 128"] = step_on((1, 128)), 10
-    settings = {
-        "control": contextlib.nullcontext,
-        "gpunb": cell,
-        "%%gpumem": profiled_cell,
-        "own history": own_history,
+    # Each has the rounds for a small difference, and for a large one.
+    jobs = {
+        "10,000 times a + a": (add, 24, 2),
+        "GPT-2 step, 8 x 512 tokens": (step_on((8, 512)), 12, 4),
+        "GPT-2 step, 1 x 128 tokens": (step_on((1, 128)), 24, 4),
     }
-    results = {
-        name: [ratio(work, setting, rounds) for work, rounds in jobs.values()]
-        for name, setting in settings.items()
-    }
-    with contextlib.suppress(ImportError):
-        from pytorch_memlab import LineProfiler
-
-        results["pytorch_memlab"] = [
-            None if work is add else ratio(work, lambda work=work: LineProfiler(work), 3)
-            for work, _ in jobs.values()
-        ]
-    rows = [[name, *(each and f"{each[0]:.3f}x" for each in row)] for name, row in results.items()]
-    rows.append(["(unrecorded)", *(f"{seconds * 1000:.0f} ms" for _, seconds in results["control"])])
-    print(tabulate(rows, [f"PyTorch {torch.__version__}, {torch.cuda.get_device_name()}", *jobs]))
+    print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name()}")
+    for title, (work, many, few) in jobs.items():
+        settings = {"control": (contextlib.nullcontext, many), "gpunb": (cell, many)}
+        settings |= {"%%gpumem": (profiled_cell, few), "PyTorch's history, read out": (own_history, few)}
+        if LineProfiler and work is not add:
+            settings["pytorch_memlab"] = functools.partial(LineProfiler, work), 2
+        results = {name: ratio(work, *setting) for name, setting in settings.items()}
+        rows = [[name, f"{each:.3f}x"] for name, (each, _) in results.items()]
+        print(tabulate(rows, [title, f"{results['control'][1] * 1000:.0f} ms"]), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

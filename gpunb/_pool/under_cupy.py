@@ -33,9 +33,7 @@ class CupyHooks:
     """What ``use_pool`` changes in CuPy, and how to change it back."""
 
     def __init__(self) -> None:
-        native.learn_cupy(
-            memory, backend_runtime.__pyx_capi__["getDevice"], backend_stream.__pyx_capi__["get_stream_ptr"]
-        )
+        native.learn_cupy(memory, backend_runtime, backend_stream)
         captures.watch_cupy()
         self._previous: Any = None
         self._installed: Any = None

@@ -2,14 +2,15 @@
 //
 // CuPy ships no headers, and calling its classes' constructors would cost more than the allocation. So the
 // objects are filled in directly, at offsets that are found, and checked, on samples that CuPy has made.
-#include <cstring>
 #include <vector>
 
 #include "bindings.h"
 #include "pool_python/bound_pool.h"
+#include "taps/cupy_abi.h"
 
 namespace nb = nanobind;
 
+using namespace gpunb::cupy_abi;
 using namespace gpunb::pooling;
 
 namespace gpunb {
@@ -17,25 +18,6 @@ namespace {
 
 // As CuPy's own pool rounds, so that figures can be compared.
 constexpr size_t kUnit = 512;
-
-template <class Value>
-class Slot {
- public:
-  Slot() = default;
-  // `sample` holds `value` in this field, and nowhere else.
-  Slot(nb::handle sample, Value value) {
-    const size_t size = Py_TYPE(sample.ptr())->tp_basicsize;
-    for (offset_ = sizeof(PyObject); offset_ + sizeof(Value) <= size; offset_ += alignof(Value)) {
-      if (!std::memcmp(&(*this)(sample.ptr()), &value, sizeof(Value))) return;
-    }
-    throw std::runtime_error("this release of CuPy lays out its memory objects in an unknown way");
-  }
-
-  Value& operator()(PyObject* object) const { return *reinterpret_cast<Value*>((char*)object + offset_); }
-
- private:
-  size_t offset_ = 0;
-};
 
 // What our subclass of BaseMemory adds.
 struct Holding {
@@ -48,12 +30,12 @@ struct Cupy {
   PyTypeObject *memory_type = nullptr, *pointer_type;
   PyObject* no_arguments;
   size_t holding_offset;
-  Slot<intptr_t> memory_address, pointer_address;
-  Slot<size_t> memory_size;
-  Slot<int> memory_device, pointer_device;
-  Slot<PyObject*> pointer_memory;
+  Field<intptr_t> memory_address, pointer_address;
+  Field<size_t> memory_size;
+  Field<int> memory_device, pointer_device;
+  Field<PyObject*> pointer_memory;
   int (*current_device)(int);
-  intptr_t (*current_stream)(int device);
+  CurrentStream current_stream;
 
   Holding& holding(PyObject* memory) const {
     return *reinterpret_cast<Holding*>((char*)memory + holding_offset);
@@ -74,32 +56,19 @@ nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
-template <class Function>
-Function from_capsule(nb::handle capsule, const char* signature) {
-  void* function = PyCapsule_GetPointer(capsule.ptr(), signature);
-  if (!function) throw nb::python_error();
-  return reinterpret_cast<Function>(function);
-}
-
 // Returns the type of the memory objects.
-nb::handle learn_cupy(nb::handle memory_module, nb::handle device_getter, nb::handle stream_getter) {
+nb::handle learn_cupy(nb::handle memory_module, nb::handle runtime_module, nb::handle stream_module) {
   if (cupy.memory_type) return (PyObject*)cupy.memory_type;
-  cupy.current_device = from_capsule<int (*)(int)>(device_getter, "int (int __pyx_skip_dispatch)");
-  cupy.current_stream = from_capsule<intptr_t (*)(int)>(stream_getter, "intptr_t (int)");
+  cupy.current_device = exported<int (*)(int)>(runtime_module, "getDevice", "int (int __pyx_skip_dispatch)");
+  cupy.current_stream = CurrentStream(stream_module);
 
-  constexpr intptr_t kAddress = 0x1111222233334444;
-  constexpr size_t kSize = 0x0555666677778888;
-  constexpr int kDevice = 0x1234567;
-  const nb::object base = memory_module.attr("BaseMemory"), memory = base();
-  memory.attr("ptr") = kAddress;
-  memory.attr("size") = kSize;
-  memory.attr("device_id") = kDevice;
-  const nb::object pointer = memory_module.attr("MemoryPointer")(memory, 0);
-  cupy.memory_address = {memory, kAddress};
-  cupy.memory_size = {memory, kSize};
-  cupy.memory_device = {memory, kDevice};
-  cupy.pointer_address = {pointer, kAddress};
-  cupy.pointer_device = {pointer, kDevice};
+  const nb::object base = memory_module.attr("BaseMemory");
+  const auto [memory, pointer] = Samples(memory_module);
+  cupy.memory_address = {memory, Samples::kAddress};
+  cupy.memory_size = {memory, Samples::kSize};
+  cupy.memory_device = {memory, Samples::kDevice};
+  cupy.pointer_address = {pointer, Samples::kAddress};
+  cupy.pointer_device = {pointer, Samples::kDevice};
   cupy.pointer_memory = {pointer, memory.ptr()};
   cupy.pointer_type = (PyTypeObject*)pointer.type().inc_ref().ptr();
   cupy.no_arguments = PyTuple_New(0);

@@ -17,37 +17,17 @@
 #include "bindings.h"
 #include "ledger/active.h"
 #include "taps/caller.h"
+#include "taps/cupy_abi.h"
 
 namespace nb = nanobind;
+
+using namespace gpunb::cupy_abi;
 
 namespace gpunb {
 namespace {
 
 // A pool is asked what it holds after a block this large, and whenever it must have grown.
 constexpr Bytes kLargeBlock = 1 << 20;
-
-// A field of one of CuPy's Cython classes, which ship no headers. Its place is found by searching an
-// object for the attribute's value, which must therefore be unlike anything else in that object.
-template <class Value>
-class Field {
- public:
-  void locate(nb::handle sample, Value value) {
-    const size_t end = Py_TYPE(sample.ptr())->tp_basicsize;
-    for (offset_ = sizeof(PyObject); offset_ + sizeof(Value) <= end; offset_ += alignof(Value)) {
-      if (of(sample.ptr()) == value) return;
-    }
-    offset_ = 0;
-    throw std::runtime_error("this CuPy's memory objects are laid out in an unknown way");
-  }
-
-  bool is_located() const { return offset_; }
-  Value of(PyObject* owner) const {
-    return *reinterpret_cast<Value*>(reinterpret_cast<char*>(owner) + offset_);
-  }
-
- private:
-  uint16_t offset_ = 0;
-};
 
 // Which pool a memory object belongs to: its own pool's weak reference or else its type, and its device.
 using RouteKey = std::pair<PyObject*, int>;
@@ -63,7 +43,7 @@ struct alignas(64) State {
   // While a call is under way, a pool's own counter and the ledger may rightly differ.
   uint64_t calls_begun = 0, calls_ended = 0;
   PyTypeObject *pointer_type, *pooled_type;
-  intptr_t (*current_stream)(int device);
+  CurrentStream current_stream;
   Field<PyObject*> memory, pool;
   Field<intptr_t> address;
   Field<Bytes> size;
@@ -79,7 +59,7 @@ State state;
 // There is no pooled memory to learn from until the user's code has made some.
 [[gnu::noinline]] void locate_pool_field(PyObject* pooled) noexcept try {
   nb::error_scope pending_error;
-  state.pool.locate(pooled, nb::getattr(pooled, "pool").ptr());
+  state.pool = {pooled, nb::getattr(pooled, "pool").ptr()};
 } catch (const std::exception&) {
   state.pooled_type = nullptr;  // its blocks are then recorded as a custom allocator's
 }
@@ -87,7 +67,7 @@ State state;
 RouteKey route_key(PyObject* memory) {
   PyTypeObject* type = Py_TYPE(memory);
   if (type == state.pooled_type && !state.pool.is_located()) locate_pool_field(memory);
-  return {type == state.pooled_type ? state.pool.of(memory) : (PyObject*)type, state.device.of(memory)};
+  return {type == state.pooled_type ? state.pool(memory) : (PyObject*)type, state.device(memory)};
 }
 
 const Route* find_route(RouteKey key) {
@@ -101,10 +81,10 @@ const Route* find_route(RouteKey key) {
 
 // A block from before recording began: its pool's counter is about to drop.
 [[gnu::noinline]] void note_untracked_free(PyObject* memory) {
-  if (Py_TYPE(memory) != state.pooled_type || !state.address.of(memory)) return;
+  if (Py_TYPE(memory) != state.pooled_type || !state.address(memory)) return;
   const Route* route = find_route(route_key(memory));
   if (!route || route->pool < 0) return;
-  const Bytes size = state.size.of(memory);
+  const Bytes size = state.size(memory);
   record([&](Ledger& ledger) { ledger.release_untracked(route->pool, size); });
 }
 
@@ -161,8 +141,8 @@ void watch_frees(nb::type_object memory_type) {
 
 bool note_allocation(PyObject* pointer) {
   if (!PyObject_TypeCheck(pointer, state.pointer_type)) return true;
-  PyObject* memory = state.memory.of(pointer);
-  const Bytes size = memory == Py_None ? 0 : state.size.of(memory);
+  PyObject* memory = state.memory(pointer);
+  const Bytes size = memory == Py_None ? 0 : state.size(memory);
   if (size <= 0) return true;
   const RouteKey key = route_key(memory);
   const Route* found = find_route(key);
@@ -281,8 +261,7 @@ std::vector<std::tuple<uintptr_t, intptr_t, Bytes>> live_blocks(PoolId pool) {
   if (std::none_of(state.routes.begin(), state.routes.end(), is_fed)) return blocks;
   record([&](Ledger& ledger) {
     ledger.blocks().for_each([&](const Block& block) {
-      if (block.pool == pool)
-        blocks.emplace_back(block.key, state.address.of((PyObject*)block.key), block.size);
+      if (block.pool == pool) blocks.emplace_back(block.key, state.address((PyObject*)block.key), block.size);
     });
   });
   return blocks;
@@ -293,24 +272,17 @@ void stop() {
   while (!state.routes.empty()) remove_route(state.routes.begin()->first);
 }
 
-void start(nb::handle source, nb::handle memory_module, nb::handle stream_getter) {
+void start(nb::handle source, nb::handle memory_module, nb::handle stream_module) {
   stop();
-  nb::object base = memory_module.attr("BaseMemory"), pointer = memory_module.attr("MemoryPointer"),
-             pooled = memory_module.attr("PooledMemory");
-  state.pointer_type = reinterpret_cast<PyTypeObject*>(pointer.ptr());
+  const auto [memory, pointer] = Samples(memory_module);
+  const nb::object pooled = memory_module.attr("PooledMemory");
+  state.pointer_type = Py_TYPE(pointer.ptr());
   state.pooled_type = reinterpret_cast<PyTypeObject*>(pooled.ptr());
-  constexpr int kAddress = 0x7A000000, kSize = 0x7B000000, kDevice = 0x7C000000;
-  nb::object sample = base();
-  sample.attr("ptr") = kAddress;
-  sample.attr("size") = kSize;
-  sample.attr("device_id") = kDevice;
-  state.address.locate(sample, kAddress);
-  state.size.locate(sample, kSize);
-  state.device.locate(sample, kDevice);
-  state.memory.locate(pointer(sample, 0), sample.ptr());
-  void* getter = PyCapsule_GetPointer(stream_getter.ptr(), "intptr_t (int)");
-  if (!getter) throw nb::python_error();
-  state.current_stream = reinterpret_cast<intptr_t (*)(int)>(getter);
+  state.address = {memory, Samples::kAddress};
+  state.size = {memory, Samples::kSize};
+  state.device = {memory, Samples::kDevice};
+  state.memory = {pointer, memory.ptr()};
+  state.current_stream = CurrentStream(stream_module);
   watch_frees(nb::borrow<nb::type_object>(pooled));
   state.source = source.inc_ref().ptr();
 }

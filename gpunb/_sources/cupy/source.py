@@ -44,7 +44,7 @@ class CupySource(Source):
         self._pinned = PinnedMemoryTap(books)
 
     def attach(self) -> None:
-        native.tap_cupy(self, memory, backend_stream.__pyx_capi__["get_stream_ptr"])
+        native.tap_cupy(self, memory, backend_stream)
         self._find_pools_in(cupy.get_default_memory_pool())
         self._allocators.install()
         self._pinned.install()

@@ -1,6 +1,7 @@
 """Lines for ``%%gpumem``, from PyTorch's own history, which is on only while a profile is open."""
 
 import gc
+import operator
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,11 +15,14 @@ from gpunb._sources.base import LineReport
 from gpunb._sources.patches import Patches
 from gpunb._sources.torch import tensors
 
-#: About 170,000 allocations. PyTorch keeps a stack with each, at a few KB.
+#: About 250,000 allocations. PyTorch keeps a stack with each, at a few KB.
 MAX_ENTRIES = 500_000
 MAX_LIBRARY_FRAMES = 32
 
 LINES = "PyTorch's lines in %%gpumem"
+_FILE_AND_LINE = operator.itemgetter("filename", "line")
+#: Each entry costs as much to read as to record.
+_UNUSED_ACTIONS = {"skip_actions": ["free_completed"]} if torch.__version__ >= "2.11" else {}
 _OTHER = "other"
 _USERS_OWN = "PyTorch's lines are missing, because its history is yours and gpunb leaves that alone."
 _OVERFLOWED = f"PyTorch's lines cover only the last {MAX_ENTRIES:,} entries of its history."
@@ -48,7 +52,6 @@ class History:
     def __init__(self) -> None:
         self._profiles: dict[object, _Profile] = {}
         self._is_ours = self._is_queued = False
-        self._stacks = _Stacks()
         self._patches = Patches()
 
     @property
@@ -99,7 +102,12 @@ class History:
         # With this false, `_hand_over` lets the call through.
         self._is_ours = False
         torch.cuda.memory._record_memory_history(
-            enabled, context="alloc", stacks="python", max_entries=MAX_ENTRIES, clear_history=True
+            enabled,
+            context="alloc",
+            stacks="python",
+            max_entries=MAX_ENTRIES,
+            clear_history=True,
+            **_UNUSED_ACTIONS,
         )
         self._is_ours = enabled is not None
 
@@ -124,9 +132,7 @@ class History:
         try:
             traces = torch.cuda.memory._snapshot()["device_traces"]
             self._set(enabled="all")
-            events = [
-                event for device, trace in enumerate(traces) for event in self._stacks.read(device, trace)
-            ]
+            events = [event for device, trace in enumerate(traces) for event in _read_trace(device, trace)]
             if any(len(trace) >= MAX_ENTRIES for trace in traces):
                 self._note(_OVERFLOWED)
             del traces
@@ -137,54 +143,46 @@ class History:
             profile.events += events
 
 
-class _Stacks:
+def _read_trace(device: int, trace: list[dict[str, Any]]) -> list[_Event]:
     """Turns PyTorch's stacks into sites, and guesses from each what its block is for."""
+    events = []
+    known: dict[tuple[tuple[str, int], ...], tuple[int, int, str]] = {}
+    users_line = 0
+    for entry in trace:
+        action = entry["action"]
+        if action == "free_requested":
+            events.append(_Event(device, entry["addr"], -tensors.rounded(entry["size"])))
+        elif action == "alloc":
+            frames = entry.get("frames", ())
+            key = tuple(map(_FILE_AND_LINE, frames))
+            line, site, part = known.get(key) or known.setdefault(key, _resolve(frames))
+            # Autograd's threads have no user's line, but the one that called `backward` has just run.
+            users_line = line or users_line
+            events.append(
+                _Event(device, entry["addr"], tensors.rounded(entry["size"]), site or users_line, part)
+            )
+    return events
 
-    def read(self, device: int, trace: list[dict[str, Any]]) -> list[_Event]:
-        events = []
-        # Within one snapshot, equal frames are one object.
-        known: dict[tuple[int, ...], tuple[int, int, str]] = {}
-        users_line = 0
-        for entry in trace:
-            action = entry["action"]
-            if action == "free_requested":
-                events.append(_Event(device, entry["addr"], -tensors.rounded(entry["size"])))
-            elif action == "alloc":
-                frames = entry.get("frames", ())
-                key = tuple(map(id, frames))
-                if key not in known:
-                    known[key] = self._resolve(frames)
-                line, site, part = known[key]
-                # Autograd's threads have no user's line, but the one that called `backward` has just run.
-                users_line = line or users_line
-                events.append(
-                    _Event(device, entry["addr"], tensors.rounded(entry["size"]), site or users_line, part)
-                )
-        return events
 
-    def _resolve(self, frames: list[dict[str, Any]]) -> tuple[int, int, str]:
-        """The user's line, the innermost site under it, and the part. ``frames`` start with the innermost."""
-        if not frames:
-            return 0, 0, tensors.GRADIENTS
-        part = _OTHER
-        for frame in frames:
-            if "/torch/optim/" in frame["filename"] or frame["name"] in ("backward", "forward"):
-                is_optimiser = "/torch/optim/" in frame["filename"]
-                by_name = tensors.GRADIENTS if frame["name"] == "backward" else tensors.ACTIVATIONS
-                part = tensors.OPTIMISER if is_optimiser else by_name
-                break
-        depth = next((i for i, frame in enumerate(frames) if native.is_users_file(frame["filename"])), None)
-        if depth is None:
-            return 0, 0, part
-        line = site = native.site_at(
-            0, frames[depth]["filename"], frames[depth]["line"], frames[depth]["name"]
-        )
-        called = [
-            frame for frame in frames[:depth] if frame["name"] not in ("_call_impl", "_wrapped_call_impl")
-        ]
-        for frame in called[::-1][:MAX_LIBRARY_FRAMES]:
-            site = native.site_at(site, frame["filename"], frame["line"], frame["name"])
-        return line, site, part
+def _resolve(frames: list[dict[str, Any]]) -> tuple[int, int, str]:
+    """The user's line, the innermost site under it, and the part. ``frames`` start with the innermost."""
+    if not frames:
+        return 0, 0, tensors.GRADIENTS
+    part = next(filter(None, map(_purpose, frames)), _OTHER)
+    depth = next((i for i, frame in enumerate(frames) if native.is_users_file(frame["filename"])), None)
+    if depth is None:
+        return 0, 0, part
+    line = site = native.site_at(0, frames[depth]["filename"], frames[depth]["line"], frames[depth]["name"])
+    called = [frame for frame in frames[:depth] if frame["name"] not in ("_call_impl", "_wrapped_call_impl")]
+    for frame in called[::-1][:MAX_LIBRARY_FRAMES]:
+        site = native.site_at(site, frame["filename"], frame["line"], frame["name"])
+    return line, site, part
+
+
+def _purpose(frame: dict[str, Any]) -> str | None:
+    if "/torch/optim/" in frame["filename"]:
+        return tensors.OPTIMISER
+    return {"backward": tensors.GRADIENTS, "forward": tensors.ACTIVATIONS}.get(frame["name"])
 
 
 def _replay(profile: _Profile) -> LineReport:
