@@ -1,4 +1,7 @@
-"""See where your GPU memory goes. In a notebook, start with ``%load_ext gpunb``."""
+"""See where your GPU memory goes. In a notebook, start with ``%load_ext gpunb``.
+
+PYTEST_DONT_REWRITE, which pytest would otherwise do to any package with a plugin.
+"""
 
 import importlib
 import pkgutil
@@ -12,6 +15,8 @@ __all__ = [
     "KernelCompileError",
     "LaunchRefusedError",
     "Pool",
+    "Recording",
+    "RecordingError",
     "cells",
     "check_kernel",
     "collect",
@@ -19,9 +24,11 @@ __all__ = [
     "holders",
     "last_oom",
     "leaks",
+    "load",
     "memory_map",
     "plot",
     "profile",
+    "save",
     "set_limit",
     "start",
     "status",
@@ -33,6 +40,8 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(["Kernel", "KernelCompileError", "LaunchRefusedError", "check_kernel"], "gpunb._kernels"),
     **dict.fromkeys(["Pool", "use_pool"], "gpunb._pool"),
+    "Recording": "gpunb._reports.recording.report",
+    "RecordingError": "gpunb._reports.recording.errors",
 }
 
 if TYPE_CHECKING:
@@ -43,9 +52,11 @@ if TYPE_CHECKING:
         holders,
         last_oom,
         leaks,
+        load,
         memory_map,
         plot,
         profile,
+        save,
         set_limit,
         start,
         status,
@@ -54,6 +65,8 @@ if TYPE_CHECKING:
     )
     from gpunb._kernels import Kernel, KernelCompileError, LaunchRefusedError, check_kernel
     from gpunb._pool import Pool, use_pool
+    from gpunb._reports.recording.errors import RecordingError
+    from gpunb._reports.recording.report import Recording
 
 
 def __getattr__(name: str) -> Any:

@@ -3,41 +3,70 @@
 from __future__ import annotations
 
 import os
-import sys
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, overload
 
 if TYPE_CHECKING:
+    from distributed import Client
     from matplotlib.figure import Figure
 
+    from gpunb._reports.cluster import ClusterCollection, ClusterStatus
     from gpunb._reports.collection import Collection
     from gpunb._reports.diagnosis import Diagnosis
     from gpunb._reports.holders import Holders, Leaks, OutOfMemory
     from gpunb._reports.limits import Limits
     from gpunb._reports.memory_map import MemoryMap
     from gpunb._reports.profile import Cells, Profile
+    from gpunb._reports.recording.report import Recording
     from gpunb._reports.status import Status
-    from gpunb._reports.timeline import Timeline
+    from gpunb._reports.timeline import Timeline, TimelineFeed
     from gpunb._views.timeline.picture import StaticWatch
     from gpunb._views.timeline.widget import Watch
 
 
-def start() -> None:
-    """Start recording, unless it is on already. After ``stop()`` this begins a new recording."""
-    from gpunb._record import recorder
+def start(*, client: Client | None = None) -> None:
+    """Start recording, unless it is on already. After ``stop()`` this begins a new recording.
 
-    recorder.start()
+    With a Dask ``client``, it is the workers that record, those that join later too.
+    """
+    if client is not None:
+        from gpunb._cluster import clients
+
+        clients.monitor_of(client, restart=True)
+        return
+    from gpunb._record import capture
+
+    capture.start()
 
 
-def stop() -> None:
-    """Stop recording, and leave the libraries as they were. ``cells()`` and ``plot()`` still work."""
+def stop(*, client: Client | None = None) -> None:
+    """Stop recording, here or on a Dask ``client``'s workers, and leave the libraries as they were.
+
+    ``cells()``, ``plot()`` and ``save()`` still work.
+    """
+    if client is not None:
+        from gpunb._cluster import clients
+
+        clients.stop(client)
+        return
     from gpunb._record import recorder
 
     recorder.stop()
 
 
-def status() -> Status:
-    """How full each device is, and each pool's used, cached and peak bytes."""
+@overload
+def status(*, client: None = None) -> Status: ...
+@overload
+def status(*, client: Client) -> ClusterStatus: ...
+def status(*, client: Client | None = None) -> Status | ClusterStatus:
+    """How full each device is, and each pool's used, cached and peak bytes.
+
+    With a Dask ``client``, the same for each worker, and the peaks by task prefix since the first such call.
+    """
+    if client is not None:
+        from gpunb._cluster import clients
+
+        return clients.status(clients.monitor_of(client, restart=True))
     from gpunb._explain.status import read_status
 
     return read_status()
@@ -62,12 +91,22 @@ def cells() -> Cells:
     return recorder.latest().cells.report()
 
 
-def collect(hidden: bool = False, *, dry_run: bool = False) -> Collection:
+@overload
+def collect(hidden: bool = False, *, dry_run: bool = False, client: None = None) -> Collection: ...
+@overload
+def collect(hidden: bool = False, *, dry_run: bool = False, client: Client) -> ClusterCollection: ...
+def collect(
+    hidden: bool = False, *, dry_run: bool = False, client: Client | None = None
+) -> Collection | ClusterCollection:
     """Collect garbage, then release the cache of every pool that this process has used.
 
     ``hidden`` also drops the cell results and the last traceback, where they hold arrays; variables
-    are never touched. ``dry_run`` only says what would happen.
+    are never touched. ``dry_run`` only says what would happen. With a Dask ``client``, its workers do it.
     """
+    if client is not None:
+        from gpunb._cluster import clients
+
+        return clients.collect(clients.monitor_of(client, restart=True), hidden, dry_run)
     from gpunb._explain import collect
 
     return collect.collect(hidden, dry_run)
@@ -111,42 +150,51 @@ def memory_map() -> MemoryMap:
     return read_map()
 
 
-def watch(*, static: bool = False) -> Watch | StaticWatch | Timeline:
-    """A live view of each device's pools. It starts recording if that is off.
+def watch(*, static: bool = False, client: Client | None = None) -> Watch | StaticWatch | Timeline:
+    """A live view of each device's pools, or of a Dask ``client``'s workers'. It starts recording.
 
     In a notebook this is a widget or, with ``static``, a picture that updates itself. Elsewhere it is
     the timeline so far, as text.
     """
+    from gpunb._views.timeline import show
+
+    if client is None:
+        start()
+    return show.watch(_feed(client, restart=True), static)
+
+
+def plot(path: str | os.PathLike[str] | None = None, *, client: Client | None = None) -> Figure:
+    """The timeline, or that of a Dask ``client``'s workers, as a matplotlib figure.
+
+    With ``path``, it is also saved in the format of its suffix.
+    """
+    from gpunb._views.timeline import show
+
+    return show.plot(_feed(client, restart=False), path)
+
+
+def save(path: str | os.PathLike[str], *, follow: bool = False) -> Recording:
+    """Write the timeline, cells, lines and out-of-memory reports to one file, which ``load`` reads.
+
+    With ``follow``, recording starts if it is off, and the file is kept up to date until it stops. It
+    then survives a crash, with all but the last second.
+    """
+    from gpunb._record import follow as saving
     from gpunb._record import recorder
-    from gpunb._record.feed import RecorderFeed
 
-    feed = RecorderFeed(recorder.start())
-    if not _in_notebook():
-        feed.poll()
-        return feed.read()
-    if static:
-        from gpunb._views.timeline.picture import StaticWatch
-
-        return StaticWatch(feed)
-    from gpunb._views.timeline.widget import Watch
-
-    return Watch(feed)
+    if follow:
+        start()
+    return saving.save(recorder.latest(), path, follow)
 
 
-def plot(path: str | os.PathLike[str] | None = None) -> Figure:
-    """The timeline as a matplotlib figure. With ``path``, it is also saved in the format of its suffix."""
-    from gpunb._record import recorder
-    from gpunb._record.feed import RecorderFeed
+def load(path: str | os.PathLike[str]) -> Recording:
+    """Read what ``save`` or ``torch.cuda.memory._dump_snapshot`` wrote. A file can never run code.
 
-    feed = RecorderFeed(recorder.latest())
-    feed.poll()
-    with feed.unrecorded():
-        from gpunb._views.timeline.plot import draw
+    Raises ``RecordingError`` if it is truncated, damaged, foreign, too new or too large.
+    """
+    from gpunb._reports.recording import reader
 
-        figure = draw(feed.read())
-        if path is not None:
-            figure.savefig(os.path.expanduser(path))
-    return figure
+    return reader.load(path)
 
 
 def doctor() -> Diagnosis:
@@ -156,6 +204,12 @@ def doctor() -> Diagnosis:
     return diagnose()
 
 
-def _in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+def _feed(client: Client | None, restart: bool) -> TimelineFeed:
+    if client is not None:
+        from gpunb._cluster import clients
+
+        return clients.feed(client, restart)
+    from gpunb._record import recorder
+    from gpunb._record.feed import RecorderFeed
+
+    return RecorderFeed(recorder.latest())

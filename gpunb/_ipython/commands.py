@@ -74,6 +74,18 @@ def _parsers() -> dict[str, _Parser]:
     )
     pool_command.add_arguments(add("pool", pool_command.SUMMARY))
     add("doctor", "what was found, what was not, and what to do about it")
+    save = add("save", "write the recording to a file")
+    save.add_argument("--follow", action="store_true", help="keep it up to date, so that it survives a crash")
+    opening = add("open", "show a saved recording, or a PyTorch memory snapshot")
+    opening.add_argument("--static", action="store_true", help="a picture in place of the widget")
+    export = add("export", "write the recording as .html, .csv, or .json for Perfetto")
+    for parser in (save, opening, export):
+        # Several words, so that a name with spaces needs no quotes.
+        parser.add_argument("file", nargs="+", metavar="FILE")
+    for name in ("status", "watch", "plot", "gc"):
+        commands.choices[name].add_argument(
+            "--dask", metavar="NAME", default=argparse.SUPPRESS, help="on the workers of this Dask client"
+        )
     add("help", "this list")
     return {"": root, **commands.choices}
 
@@ -85,7 +97,9 @@ def parse(line: str) -> argparse.Namespace:
     except ValueError as error:
         raise UsageError(f"%gpumem: {str(error).lower()}") from None
     parsers = _parsers()
-    command = words[0].lower() if words else "status"
+    if not words or words[0].lower().startswith("--dask"):
+        words.insert(0, "status")
+    command = words[0].lower()
     if command in ("help", "-h", "--help"):
         parsers.get(words[-1].lower() if len(words) > 1 else "", parsers[""]).parse_args(["--help"])
     if command not in parsers or not command:

@@ -1,5 +1,6 @@
 """``%load_ext gpunb`` and ``%unload_ext gpunb``."""
 
+import sys
 from typing import Any
 
 from gpunb import _api
@@ -36,3 +37,5 @@ def unload(shell: Any) -> None:
     for name in _COMPLETED_MAGICS:
         shell.strdispatchers["complete_command"].strs.pop(name, None)
     _api.stop()
+    if clients := sys.modules.get("gpunb._cluster.clients"):
+        clients.stop_all()

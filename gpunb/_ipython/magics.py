@@ -2,6 +2,9 @@
 
 import argparse
 import contextlib
+import operator
+import types
+from collections.abc import Iterator
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -12,14 +15,22 @@ from gpunb._ipython import commands, pool_command
 from gpunb._ipython.cell_hooks import FOOTER_BYTES, CellHooks
 
 
+@contextlib.contextmanager
+def _as_usage_error(command: str, *kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
+        raise UsageError(f"%gpumem {command}: {error}") from None
+
+
 class MemoryMagics:
     """Results are displayed, not returned: they show in mid-cell too, and leave ``_`` and ``Out`` alone."""
 
     def __init__(self, shell: Any, hooks: CellHooks) -> None:
         self._shell = shell
         self._hooks = hooks
-        #: The view that each cell opened when it last ran.
-        self._watches: dict[str, Any] = {}
+        #: The views that each cell opened when it last ran, by what they are of.
+        self._watches: dict[tuple[str, str], Any] = {}
 
     def gpumem(self, line: str, cell: str | None = None) -> None:
         """Where the memory of each device goes. ``%gpumem --help`` lists the subcommands.
@@ -44,8 +55,23 @@ class MemoryMagics:
         finally:
             display(profile)
 
-    def _status(self, _: argparse.Namespace) -> None:
-        display(_api.status())
+    def _client(self, arguments: argparse.Namespace) -> Any:
+        """What ``--dask`` names, if it was given."""
+        if (name := getattr(arguments, "dask", None)) is None:
+            return None
+        from gpunb._cluster.clients import require_client
+
+        try:
+            client = operator.attrgetter(name)(types.SimpleNamespace(**self._shell.user_ns))
+        except AttributeError:
+            raise UsageError(f"%gpumem: --dask takes a variable's name, and there is no `{name}`") from None
+        with _as_usage_error("--dask", TypeError):
+            require_client(client)
+        return client
+
+    def _status(self, arguments: argparse.Namespace) -> None:
+        with _as_usage_error("status", ValueError):
+            display(_api.status(client=self._client(arguments)))
 
     def _cells(self, _: argparse.Namespace) -> None:
         display(_api.cells())
@@ -67,17 +93,17 @@ class MemoryMagics:
 
     def _gc(self, arguments: argparse.Namespace) -> None:
         if not arguments.idle:
-            display(_api.collect(arguments.hidden, dry_run=arguments.dry_run))
-        elif arguments.hidden or arguments.dry_run:
+            client = self._client(arguments)
+            with _as_usage_error("gc", ValueError):
+                display(_api.collect(arguments.hidden, dry_run=arguments.dry_run, client=client))
+        elif arguments.hidden or arguments.dry_run or "dask" in arguments:
             raise UsageError("%gpumem gc: --idle only releases caches, and takes no other flag")
         else:
             print(self._hooks.settings.set_idle(" ".join(arguments.idle)))
 
     def _limit(self, arguments: argparse.Namespace) -> None:
-        try:
+        with _as_usage_error("limit", ValueError):
             display(_api.set_limit(" ".join(arguments.limit)))
-        except ValueError as error:
-            raise UsageError(f"%gpumem limit: {error}") from None
 
     def _pool(self, arguments: argparse.Namespace) -> None:
         pool_command.run(arguments)
@@ -92,23 +118,51 @@ class MemoryMagics:
         print(f"Footers are {on if self._hooks.settings.auto else 'off'}.")
 
     def _watch(self, arguments: argparse.Namespace) -> None:
-        view = _api.watch(static=arguments.static)
-        cell_id = self._hooks.cell_id
-        if cell_id is not None and hasattr(view, "close"):
+        with _as_usage_error("watch", ValueError):
+            view = _api.watch(static=arguments.static, client=self._client(arguments))
+        self._show_view(view, getattr(arguments, "dask", ""))
+
+    def _show_view(self, view: Any, subject: str) -> None:
+        if self._hooks.cell_id is not None and hasattr(view, "close"):
             # Running a cell again clears its output, but the kernel is not told.
-            if cell_id in self._watches:
-                self._watches[cell_id].close()
-            self._watches[cell_id] = view
+            if (key := (self._hooks.cell_id, subject)) in self._watches:
+                self._watches[key].close()
+            self._watches[key] = view
         display(view)
 
+    def _save(self, arguments: argparse.Namespace) -> None:
+        file = " ".join(arguments.file)
+        with _as_usage_error("save", OSError, ValueError):
+            _api.save(file, follow=arguments.follow)
+        print(f"Saved to {file}" + ", which is kept up to date from now on" * arguments.follow)
+
+    def _open(self, arguments: argparse.Namespace) -> None:
+        file = " ".join(arguments.file)
+        with _as_usage_error("open", OSError, ValueError):
+            recording = _api.load(file)
+        if arguments.static and hasattr(self._shell, "kernel"):
+            display(recording.plot())
+        else:
+            self._show_view(recording.watch(), file)
+        display(recording)
+
+    def _export(self, arguments: argparse.Namespace) -> None:
+        from gpunb._record import capture, recorder
+
+        file = " ".join(arguments.file)
+        with _as_usage_error("export", OSError, ValueError):
+            capture.capture(recorder.latest()).export(file)
+        print(f"Wrote {file}")
+
     def _plot(self, arguments: argparse.Namespace) -> None:
+        client = self._client(arguments)
         try:
-            figure = _api.plot(arguments.output)
+            figure = _api.plot(arguments.output, client=client)
         except (OSError, ValueError) as error:
             raise UsageError(f"%gpumem plot: cannot write {arguments.output!r}: {error}") from None
         if hasattr(self._shell, "kernel"):
             display(figure)
         elif arguments.output is None:
-            display(_api.watch())
+            display(_api.watch(client=client))
         if arguments.output is not None:
             print(f"Saved to {arguments.output}")

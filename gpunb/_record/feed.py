@@ -7,19 +7,22 @@ from collections.abc import Callable, Iterator
 
 from gpunb._core import native
 from gpunb._devices.usage import read_devices
+from gpunb._record import places
 from gpunb._record.recorder import Recorder
+from gpunb._reports.devices import Bound
 from gpunb._reports.status import DeviceStatus
-from gpunb._reports.timeline import Band, Bucket, DeviceTimeline, Failure, Sample, Timeline
+from gpunb._reports.timeline import MAX_BANDS_DRAWN, Band, Bucket, DeviceTimeline, Failure, Sample, Timeline
 
-#: Older cells are not drawn.
-MAX_BANDS = 1000
 #: How often the cards and the host are asked how full they are.
 DEVICE_READING_SECONDS = 1.0
+#: A failure's line may be learnt only once its error has been explained, so readings overlap by this much.
+_FAILURE_OVERLAP_SECONDS = 5.0
 
 
 class RecorderFeed:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, max_bands: int | None = MAX_BANDS_DRAWN) -> None:
         self._recorder = recorder
+        self._max_bands = max_bands
         self._books = recorder.books
         self._devices: list[DeviceStatus] = []
         self._devices_read = 0.0
@@ -42,16 +45,12 @@ class RecorderFeed:
         recorder = self._recorder
         # Taken first, so that whatever happens during this reading is in the next one too.
         now = recorder.stopped or time.monotonic()
-        since += recorder.started
         return Timeline(
             origin=recorder.started_on_wall_clock,
             now=now - recorder.started,
             devices=tuple(self._device_timeline(status, since) for status in self._read_devices()),
-            bands=tuple(self._bands(since)),
-            failures=tuple(
-                Failure(failure.time - recorder.started, failure.device, failure.requested)
-                for failure in list(self._books.failures)
-            ),
+            bands=tuple(self.bands(since)),
+            failures=tuple(self._failures(since - _FAILURE_OVERLAP_SECONDS)),
             merged=any(map(self._books.ledger.has_merged_buckets, self._device_numbers().values())),
         )
 
@@ -85,22 +84,31 @@ class RecorderFeed:
     def _device_timeline(self, status: DeviceStatus, since: float) -> DeviceTimeline:
         ledger, origin = self._books.ledger, self._recorder.started
         number = self._device_numbers().get(status.device)
+        bound: Bound
         peak, bound = (0, "exact") if number is None else ledger.device_peak(number)
-        raw_buckets = [] if number is None else ledger.buckets_since(number, since)
+        raw_buckets = [] if number is None else ledger.buckets_since(number, since + origin)
         pools = tuple(map(self._recorder.pool_status, self._books.pools_on(status.device)))
         buckets = tuple(
             Bucket(start - origin, end - origin, high, tuple(map(Sample._make, samples[: len(pools)])))
             for start, end, high, samples in raw_buckets
         )
         return DeviceTimeline(
-            status.device, status.name, status.total, status.used, peak, bound, pools, buckets
+            status.device, status.name, status.total, status.used, peak, bound, pools, buckets, status.uuid
         )
 
-    def _bands(self, since: float) -> Iterator[Band]:
+    def _failures(self, since: float) -> Iterator[Failure]:
+        explained = {time: report.origin for time, report in list(self._recorder.explanations)}
+        for failure in list(self._books.failures):
+            if (time := failure.time - self._recorder.started) >= since:
+                line = places.place_of(places.users_site(failure.site)) if failure.site else None
+                yield Failure(time, failure.device, failure.requested, explained.get(failure.time) or line)
+
+    def bands(self, since: float) -> Iterator[Band]:
+        """The cells that ended from ``since`` on, and those that are running."""
         cells, origin = self._recorder.cells, self._recorder.started
         running = list(cells.running.items())
-        newest = list(itertools.islice(reversed(cells.finished), MAX_BANDS))
-        recent = list(itertools.takewhile(lambda done: done.end >= since, newest))
+        newest = list(itertools.islice(reversed(cells.finished), self._max_bands))
+        recent = list(itertools.takewhile(lambda done: done.end >= since + origin, newest))
         for done in reversed(recent):
             profile = cells.profile_of(done)
             yield Band(

@@ -1,14 +1,18 @@
 """Each device's usage over time. Times are seconds since recording began."""
 
-from collections.abc import Callable
+import bisect
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from gpunb._reports.base import Record, Report
 from gpunb._reports.devices import Bound
-from gpunb._reports.profile import Profile
+from gpunb._reports.profile import Place, Profile
 from gpunb._reports.status import PoolStatus
+
+#: Older cells are not drawn.
+MAX_BANDS_DRAWN = 1000
 
 
 class Sample(NamedTuple):
@@ -30,6 +34,41 @@ class Bucket(NamedTuple):
     #: In the order of the device's pools. Pools that came later are missing from the end.
     pools: tuple[Sample, ...]
 
+    @property
+    def used(self) -> int:
+        return sum(sample.last for sample in self.pools)
+
+
+def splice(history: list[Bucket], newer: Sequence[Bucket]) -> None:
+    """A later reading replaces everything from its first bucket on."""
+    if newer:
+        history[bisect.bisect_left(history, newer[0].start, key=lambda bucket: bucket.start) :] = newer
+
+
+def thinned(buckets: Sequence[Bucket], most: int) -> list[Bucket]:
+    """At most ``most`` buckets, with every extreme kept. The shortest stretches merge first, and the
+    newest bucket never does, as a later reading may replace it."""
+    result = list(buckets)
+    while len(result) > most:
+        pairs = range(0, len(result) - 2, 2)
+        by_length = sorted(pairs, key=lambda index: result[index + 1].end - result[index].start)
+        chosen = set(by_length[: max(len(by_length) // 2, 1)])
+        result = [
+            _merged(bucket, result[index + 1]) if index in chosen else bucket
+            for index, bucket in enumerate(result)
+            if index - 1 not in chosen
+        ]
+    return result
+
+
+def _merged(first: Bucket, second: Bucket) -> Bucket:
+    older = first.pools + (Sample(0, 0, 0, 0),) * len(second.pools)
+    pools = tuple(
+        Sample(min(old.low, new.low), max(old.high, new.high), new.last, new.cached)
+        for old, new in zip(older, second.pools, strict=False)
+    )
+    return Bucket(first.start, second.end, max(first.high, second.high), pools)
+
 
 @dataclass(frozen=True)
 class DeviceTimeline(Record):
@@ -42,6 +81,7 @@ class DeviceTimeline(Record):
     bound: Bound
     pools: tuple[PoolStatus, ...]
     buckets: tuple[Bucket, ...]
+    uuid: str | None = None
 
     @property
     def limit(self) -> int | None:
@@ -66,6 +106,25 @@ class Failure(Record):
     time: float
     device: str
     requested: int | None
+    origin: Place | None = None
+
+
+@dataclass(frozen=True)
+class TaskPeak(Record):
+    """What a Dask worker's device went through while tasks of one prefix ran."""
+
+    prefix: str
+    device: str
+    tasks: int
+    #: The highest ``used`` while any of them ran.
+    peak: int
+    #: The most that ``used`` rose during one of them.
+    rise: int
+    bound: Bound
+    #: Whether the task with that rise had its process to itself. If not, the rise is its neighbours' too.
+    ran_alone: bool
+    #: Where the peak was.
+    worker: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,12 +137,18 @@ class Timeline(Report):
     failures: tuple[Failure, ...]
     #: Whether old buckets have merged.
     merged: bool
+    #: Highest first. Only a cluster has them.
+    tasks: tuple[TaskPeak, ...] = ()
+    #: What it is of, if it is not of this process.
+    title: str = ""
+    #: Whether it came from a file.
+    is_saved: bool = False
 
     _view = "timeline.summary:describe"
 
 
 class TimelineFeed(Protocol):
-    """A timeline that is still growing, as the live views see it."""
+    """A timeline that may still be growing, as the live views see it."""
 
     @property
     def is_live(self) -> bool: ...

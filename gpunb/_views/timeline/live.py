@@ -37,7 +37,8 @@ class LiveView:
             return
         self.is_running = True
         self._unsubscribe = self.feed.subscribe(self._at_edge)
-        _ticker.add(self)
+        if self.feed.is_live:
+            _ticker.add(self)
 
     def end(self) -> None:
         with self.lock, _faults.contained(_PART):

@@ -10,23 +10,26 @@ from typing import Any
 from gpunb._reports.profile import Profile
 from gpunb._reports.timeline import Band, Bucket, DeviceTimeline, Timeline
 from gpunb._views.style import color, shorten
+from gpunb._views.timeline.tasks import task_table
 
 _LINES_IN_TOOLTIP = 5
 
 
 def encode(timeline: Timeline, since: float) -> dict[str, Any]:
-    return {
+    message = {
         "since": _time(since),
         "now": _time(timeline.now),
         "origin": timeline.origin,
+        "panels": [device.device for device in timeline.devices],
         "devices": [_device(device) for device in timeline.devices],
         "bands": [_band(band) for band in timeline.bands],
-        "failures": [
-            [_time(failure.time), failure.device, failure.requested]
-            for failure in timeline.failures
-            if failure.time >= since
-        ],
+        "failures": [[_time(each.time), each.device, each.requested] for each in timeline.failures],
     }
+    if timeline.title:
+        tasks = task_table(timeline.tasks)
+        message["title"], message["saved"] = shorten(timeline.title, 100), timeline.is_saved
+        message["tasks"] = [[column.title for column in tasks.columns], *(row.cells for row in tasks.rows)]
+    return message
 
 
 def _time(seconds: float) -> float:

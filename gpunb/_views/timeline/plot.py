@@ -1,6 +1,9 @@
 """The timeline as a matplotlib figure. It does not use pyplot, so it is safe on any thread."""
 
+import heapq
 import io
+import os
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -10,15 +13,22 @@ from matplotlib.figure import Figure
 from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator
 
+from gpunb._reports.recording.files import PathLike, replacing
 from gpunb._reports.timeline import DeviceTimeline, Timeline
-from gpunb._views.style import ALERT, color, size
+from gpunb._views import text
+from gpunb._views.style import ALERT, color, shorten, size
 from gpunb._views.timeline.axis import FOLD_SECONDS, FoldedAxis
 from gpunb._views.timeline.summary import figures
+from gpunb._views.timeline.tasks import describe_tasks
 
 #: A limit or capacity is drawn if the pools have reached this share of it.
 _CEILING_SHARE = 0.4
 _WIDTH_INCHES, _PANEL_INCHES, _MARGIN_INCHES = 9.5, 2.0, 0.45
+_TEXT_LINE_INCHES = 0.135
+_MAX_PANELS = 16
 _PNG_DPI = 150
+#: Names come from users and files, so a `$` in one is no formula.
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 _FOLD_MARK = Path([(-0.9, -1), (-0.1, 1), (0.1, -1), (0.9, 1)], [Path.MOVETO, Path.LINETO] * 2)
 
 
@@ -29,10 +39,18 @@ class TimelineFigure(Figure):
         self.savefig(image, format="png", dpi=_PNG_DPI)
         return image.getvalue(), {"width": round(self.get_figwidth() * 96)}
 
+    def write(self, path: PathLike) -> None:
+        """In the format of its suffix."""
+        with replacing(path) as file:
+            self.savefig(file, format=os.path.splitext(path)[1][1:].lower() or "png")
+
 
 def draw(timeline: Timeline) -> TimelineFigure:
-    devices = [device for device in timeline.devices if device.peak] or list(timeline.devices[-1:])
-    height = _PANEL_INCHES * len(devices) + _MARGIN_INCHES
+    used = [device for device in timeline.devices if device.peak] or list(timeline.devices[-1:])
+    highest = {device.device for device in heapq.nlargest(_MAX_PANELS, used, key=lambda each: each.peak)}
+    devices = [device for device in used if device.device in highest]
+    tasks = text.render(list(describe_tasks(timeline.tasks))).splitlines()
+    height = _PANEL_INCHES * len(devices) + _MARGIN_INCHES + _TEXT_LINE_INCHES * len(tasks)
     figure = TimelineFigure(figsize=(_WIDTH_INCHES, height))
     figure.set_layout_engine("none")
     axis = FoldedAxis(timeline)
@@ -51,7 +69,11 @@ def draw(timeline: Timeline) -> TimelineFigure:
         _finish(axes, device, axis)
     remarks = [f"; idle stretches (//) folded to {FOLD_SECONDS:g} s"] * bool(axis.folds)
     remarks += ["; old history is coarser, with its peaks kept"] * timeline.merged
-    figure.axes[-1].set_xlabel("seconds" + "".join(remarks), fontsize=8)
+    remarks += [f"; the {len(devices)} highest of {len(used)} panels"] * (len(used) > len(devices))
+    if devices:
+        figure.axes[-1].set_xlabel("seconds" + "".join(remarks), fontsize=8)
+    caption = "\n".join(tasks) if devices else timeline.title
+    figure.text(0.08, 0.08 / height, caption, va="bottom", family="monospace", size=8, **_AS_TEXT)
     return figure
 
 
@@ -80,7 +102,8 @@ def _draw_device(axes: Axes, device: DeviceTimeline, axis: FoldedAxis) -> None:
     ceiling = device.limit or device.capacity
     samples = np.zeros((len(device.pools), len(device.buckets), 4))
     for index, bucket in enumerate(device.buckets):
-        samples[: len(bucket.pools), index] = bucket.pools
+        if bucket.pools:
+            samples[: len(bucket.pools), index] = bucket.pools
     used, cached = samples[..., 2], samples[..., 3]
     top = max((used + cached).sum(axis=0).max(initial=0), device.peak, 1 << 20)
     if ceiling and top >= ceiling * _CEILING_SHARE:
@@ -98,7 +121,7 @@ def _draw_device(axes: Axes, device: DeviceTimeline, axis: FoldedAxis) -> None:
         for index, (pool, layer) in enumerate(zip(device.pools, layers, strict=True)):
             if layer.any():
                 level = floor + np.append(layer, layer[-1])
-                label = f"{pool.label} {kind}"
+                label = f"{shorten(pool.label, 40)} {kind}"
                 axes.fill_between(
                     x, floor, level, step="post", color=color(index), alpha=alpha, lw=0, label=label
                 )
@@ -111,8 +134,8 @@ def _draw_device(axes: Axes, device: DeviceTimeline, axis: FoldedAxis) -> None:
 
 
 def _finish(axes: Axes, device: DeviceTimeline, axis: FoldedAxis) -> None:
-    title = f"{device.device}  {device.name}:  {figures(device)}"
-    axes.set_title(title, loc="left", fontsize=9, pad=14, parse_math=False, usetex=False)
+    title = f"{device.device}  {shorten(device.name, 50)}:  {figures(device)}"
+    axes.set_title(title, loc="left", fontsize=9, pad=14, **_AS_TEXT)
     top = axes.get_ylim()[1]
     unit = 1024 ** int(np.log(top / 2) / np.log(1024))
     ticks = MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(0, top / unit) * unit
@@ -130,6 +153,8 @@ def _finish(axes: Axes, device: DeviceTimeline, axis: FoldedAxis) -> None:
         )
     handles, labels = axes.get_legend_handles_labels()
     if entries := dict(zip(labels, handles, strict=True)):
-        axes.legend(
+        legend = axes.legend(
             entries.values(), entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8
         )
+        for label in legend.get_texts():
+            label.set(**_AS_TEXT)

@@ -2,7 +2,6 @@
 
 import time
 import uuid
-from importlib import resources
 from typing import Any
 
 import anywidget
@@ -14,18 +13,16 @@ from gpunb._reports.timeline import TimelineFeed
 from gpunb._views.timeline.live import LiveView
 from gpunb._views.timeline.messages import encode
 from gpunb._views.timeline.picture import Picture
+from gpunb._views.timeline.scripts import STYLE, script
 
-_STATIC = resources.files(__package__) / "static"
-# anywidget takes one module, and there is no build step: the files share a scope.
-_SCRIPTS = ("format.js", "store.js", "axis.js", "chart.js", "tooltip.js", "panel.js", "view.js", "widget.js")
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 
 
 class Watch(anywidget.AnyWidget):
     """Each device's pool usage, live. It can be put inside other ipywidgets."""
 
-    _esm = "\n".join((_STATIC / name).read_text("utf-8") for name in _SCRIPTS)
-    _css = (_STATIC / "widget.css").read_text("utf-8")
+    _esm = script("widget.js")
+    _css = STYLE
 
     #: What a view starts from. Later changes go as messages.
     _history = traitlets.Dict().tag(sync=True)
@@ -81,6 +78,7 @@ class _Stream(LiveView):
         self._shows: object = None
         self._last_change = self._last_cell_edge = time.monotonic()
         self._sent_devices: dict[str, Any] = {}
+        self._sent_tasks: object = None
         #: On the timeline's clock: how far the widget's state, any message, and the kernel's own thread go.
         self._history_until = self._sent_until = self._surely_sent_until = 0.0
         self._next_repeat = 0.5
@@ -132,7 +130,10 @@ class _Stream(LiveView):
         message = encode(self.feed.read(since), since)
         self._sent_until = message["now"]
         devices = {device["device"]: device for device in message["devices"]}
+        tasks, self._sent_tasks = self._sent_tasks, message.get("tasks")
         if not whole:
+            if tasks == self._sent_tasks:
+                message.pop("tasks", None)
             message["devices"] = [
                 each for name, each in devices.items() if each != self._sent_devices.get(name)
             ]

@@ -2,6 +2,7 @@
 
 const MAX_BUCKETS = 12000;
 const MAX_BANDS = 2000;
+const MAX_FAILURES = 1000;
 // A bucket is [start, end, high, used, cached, used, cached, ...], with one pair for each pool.
 const [START, END, HIGH, LEVELS] = [0, 1, 2, 3];
 
@@ -26,18 +27,24 @@ function thin(buckets) {
   return merged.concat(buckets.slice(older));
 }
 
-function deviceOrder({ device }) {
-  return { pinned: 1e6, host: 1e6 + 1 }[device] ?? Number(device.split(":")[1]);
+function extended(device, update) {
+  const old = device?.buckets ?? [];
+  const from = update.buckets[0]?.[START] ?? Infinity;
+  const buckets = old.slice(0, lastIndex(old, (bucket) => bucket[START] < from) + 1).concat(update.buckets);
+  return { ...update, buckets: buckets.length > MAX_BUCKETS ? thin(buckets) : buckets };
 }
 
 class Store {
   devices = [];
   bands = [];
   failures = [];
+  // Column titles, and then a row for each prefix of a cluster's tasks.
+  tasks = [];
+  title = "";
   origin = 0;
   // How far the history is known to have no gap.
   completeUntil = 0;
-  // "live", "ended" when recording has stopped, or "gone" with the kernel.
+  // "live", "ended" when recording has stopped, "gone" with the kernel, or "saved" in a file.
   state = "live";
   listeners = new Set();
   #now = 0;
@@ -61,12 +68,18 @@ class Store {
     this.origin = message.origin;
     if (message.since <= this.completeUntil) this.completeUntil = message.now;
     [this.#now, this.#nowArrived] = [message.now, performance.now()];
-    message.devices.forEach((device) => this.#applyDevice(device));
+    const devices = new Map(this.devices.map((each) => [each.device, each]));
+    for (const update of message.devices) devices.set(update.device, extended(devices.get(update.device), update));
+    this.devices = message.panels.map((name) => devices.get(name)).filter(Boolean);
     const starts = new Set(message.bands.map((band) => band.start));
     const kept = this.bands.filter((band) => band.end !== null && !starts.has(band.start));
     this.bands = [...kept, ...message.bands].sort((a, b) => a.start - b.start).slice(-MAX_BANDS);
-    this.failures = [...this.failures.filter(([time]) => time < message.since), ...message.failures];
-    if (message.ended) this.state = "ended";
+    const failures = new Map([...this.failures, ...message.failures].map((failure) => [String(failure), failure]));
+    this.failures = [...failures.values()].slice(-MAX_FAILURES);
+    this.tasks = message.tasks ?? this.tasks;
+    this.title = message.title ?? "";
+    if (message.saved) this.state = "saved";
+    else if (message.ended) this.state = "ended";
     this.#changed();
   }
 
@@ -76,15 +89,6 @@ class Store {
     this.bands = this.bands.map((band) => ({ ...band, end: band.end ?? now }));
     this.state = "gone";
     this.#changed();
-  }
-
-  #applyDevice(update) {
-    const old = this.devices.find(({ device }) => device === update.device)?.buckets ?? [];
-    const from = update.buckets[0]?.[START] ?? Infinity;
-    let buckets = old.slice(0, lastIndex(old, (bucket) => bucket[START] < from) + 1).concat(update.buckets);
-    if (buckets.length > MAX_BUCKETS) buckets = thin(buckets);
-    this.devices = [...this.devices.filter(({ device }) => device !== update.device), { ...update, buckets }];
-    this.devices.sort((a, b) => deviceOrder(a) - deviceOrder(b));
   }
 
   #changed() {

@@ -2,7 +2,9 @@
 
 const DEFAULT_SPAN = 60;
 const MIN_SPAN = 0.002;
+const MAX_TALL_PANELS = 3;
 const STATE_TEXT = {
+  saved: "Saved",
   ended: "Recording has stopped.",
   gone: "The kernel is gone: this is its last state. Run the cell again to go on.",
 };
@@ -10,7 +12,7 @@ const STATE_TEXT = {
 class View {
   #panels = new Map();
   // The seconds in view, at most; Infinity shows everything.
-  #span = DEFAULT_SPAN;
+  #span;
   // The position of the right edge, or null while it follows the newest data.
   #end = null;
   // The store's contents at the moment of pausing.
@@ -20,9 +22,11 @@ class View {
   #dragFrom = null;
   #frame = 0;
   #ink = "";
+  #shownTasks = null;
 
   constructor(store, host) {
     this.store = store;
+    this.#span = this.#firstSpan;
     this.status = element("span", "gpunb-status");
     this.status.setAttribute("role", "status");
     this.buttons = {
@@ -33,10 +37,11 @@ class View {
       ceiling: this.#button("Capacity", "Scale up to the limit or capacity", () => (this.#showCeiling = !this.#showCeiling)),
     };
     this.body = element("div");
+    this.tasks = element("div", "gpunb-tasks");
     this.tooltip = element("div", "gpunb-tip");
     this.tooltip.popover = "manual"; // the top layer, where no output area can clip it
     const toolbar = element("div", "gpunb-toolbar", this.status, element("span", "gpunb-buttons", ...Object.values(this.buttons)));
-    this.root = element("div", "gpunb-watch tex2jax_ignore mathjax_ignore", toolbar, this.body, this.tooltip);
+    this.root = element("div", "gpunb-watch tex2jax_ignore mathjax_ignore", toolbar, this.body, this.tasks, this.tooltip);
     this.root.tabIndex = 0;
     this.root.dataset.lmSuppressShortcuts = "true";
     this.root.addEventListener("keydown", (event) => this.#onKey(event));
@@ -65,6 +70,10 @@ class View {
       this.#render();
     });
   };
+
+  get #firstSpan() {
+    return this.store.state === "saved" ? Infinity : DEFAULT_SPAN;
+  }
 
   #button(text, hint, act) {
     const button = Object.assign(element("button", "", text), { title: hint, type: "button" });
@@ -145,7 +154,7 @@ class View {
       this.#pan((this.#dragFrom - event.clientX) / width());
       this.#dragFrom = event.clientX;
     });
-    on("dblclick", () => this.#follow(DEFAULT_SPAN));
+    on("dblclick", () => this.#follow(this.#firstSpan));
     on("wheel", (event) => {
       // Until the widget has been clicked, the plain wheel scrolls the notebook.
       if (!event.ctrlKey && !event.metaKey && !this.root.contains(document.activeElement)) return;
@@ -167,7 +176,9 @@ class View {
     const scene = { data, axis: this.axis, from, to, showCeiling: this.#showCeiling, ink: style.color, font: style.fontFamily };
 
     const { devices } = this.store;
-    if (devices.length !== this.#panels.size) {
+    if (devices.length !== this.#panels.size || devices.some(({ device }) => !this.#panels.has(device))) {
+      this.#panels = new Map([...this.#panels].filter(([name]) => devices.some(({ device }) => device === name)));
+      this.root.classList.toggle("gpunb-many", devices.length > MAX_TALL_PANELS && Boolean(this.store.title));
       devices.filter(({ device }) => !this.#panels.has(device)).forEach(({ device }) => this.#addPanel(device));
       this.body.replaceChildren(...devices.map(({ device }) => this.#panels.get(device).root));
     }
@@ -179,13 +190,23 @@ class View {
       if (point) tip = describePoint(panel.chart, point);
     }
     this.#renderToolbar();
+    this.#renderTasks();
     this.#renderTooltip(tip);
   }
 
+  #renderTasks() {
+    if (this.store.tasks === this.#shownTasks) return;
+    const [titles, ...rows] = (this.#shownTasks = this.store.tasks);
+    const row = (cells, className) => element("div", className, ...cells.map((text) => element("span", "", text)));
+    this.tasks.replaceChildren(...(rows.length ? [row(titles, "gpunb-faint"), ...rows.map((cells) => row(cells))] : []));
+  }
+
   #renderToolbar() {
-    const { state, isBusy, bands } = this.store;
+    const { state, isBusy, bands, title } = this.store;
     const isHeld = Boolean(this.#paused) || this.#end !== null;
-    const text = STATE_TEXT[state] ?? (isHeld ? "Paused" : isBusy ? `Running In[${bands.at(-1).count}]` : "Live");
+    const doing = STATE_TEXT[state] ?? (isHeld ? "Paused" : isBusy ? `Running In[${bands.at(-1).count}]` : "Live");
+    const text = [doing, title].filter(Boolean).join(" · ");
+    this.buttons.pause.hidden = state === "saved";
     if (this.status.textContent !== text) this.status.textContent = text;
     this.status.dataset.state = state === "live" && isHeld ? "paused" : state;
     const label = isHeld ? "Resume" : "Pause";

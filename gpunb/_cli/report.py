@@ -1,0 +1,33 @@
+"""``gpunb report``."""
+
+import argparse
+
+from gpunb._cli.errors import CommandError, as_command_error
+
+SUMMARY = "print the summary of a recording or a PyTorch snapshot, or export it"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="OUT",
+        action="append",
+        default=[],
+        help="write .html (one self-contained page), .csv, .json (for Perfetto), .png, .svg, .pdf or .gpunb",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from gpunb._reports.recording.files import resolve
+    from gpunb._reports.recording.reader import load
+
+    with as_command_error(ValueError):
+        recording = load(arguments.file)
+        for output in arguments.output:
+            if resolve(output) == resolve(arguments.file):
+                raise CommandError(f"{output!r} is the file being read; choose another name")
+            recording.export(output)
+    print("\n".join(f"Wrote {output}" for output in arguments.output) or recording, flush=True)
+    return 0

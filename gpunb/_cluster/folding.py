@@ -1,0 +1,61 @@
+"""Adds up the timelines of several workers."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpunb._reports.timeline import Bucket, Sample
+
+MIN_SLICE_SECONDS = 0.25
+#: Slices double in length until there are no more than this many.
+MAX_SLICES = 400
+
+
+class Series(NamedTuple):
+    #: From the last bucket that began before the first slice.
+    buckets: Sequence[Bucket]
+    #: For each of its pools, the pool of the sum that it is added to.
+    slots: Sequence[int]
+
+
+def slice_length(span: float) -> float:
+    return MIN_SLICE_SECONDS * 2.0 ** math.ceil(math.log2(max(span / MAX_SLICES / MIN_SLICE_SECONDS, 1)))
+
+
+def fold(members: Sequence[Series], pools: int, first: int, length: float, now: float) -> list[Bucket]:
+    """A bucket for each slice, from number ``first`` on, in which any member had events.
+
+    Members' highs within a slice may not have coincided, so their sum is an upper bound.
+    """
+    used, cached = [0] * pools, [0] * pools
+    latest: dict[int, Bucket] = {}
+
+    def advance(member: int, bucket: Bucket) -> None:
+        slots = members[member].slots
+        for sign, samples in ((-1, latest[member].pools if member in latest else ()), (1, bucket.pools)):
+            for slot, sample in zip(slots, samples, strict=False):
+                used[slot] += sign * sample.last
+                cached[slot] += sign * sample.cached
+        latest[member] = bucket
+
+    #: By slice and member: its high there, and its last bucket.
+    active: dict[int, dict[int, tuple[int, Bucket]]] = defaultdict(dict)
+    for member, series in enumerate(members):
+        for bucket in series.buckets:
+            numbers = range(max(int(bucket.start / length), first), int(min(bucket.end, now) / length) + 1)
+            if bucket.end < first * length:
+                advance(member, bucket)
+            for number in numbers:
+                high = active[number].get(member, (0,))[0]
+                active[number][member] = max(high, bucket.high), bucket
+
+    folded = []
+    for number in sorted(active):
+        high = sum(used)
+        for member, (own_high, bucket) in active[number].items():
+            high += max(own_high - (latest[member].used if member in latest else 0), 0)
+            advance(member, bucket)
+        samples = tuple(Sample(0, high, *levels) for levels in zip(used, cached, strict=True))
+        folded.append(Bucket(number * length, min((number + 1) * length, now), high, samples))
+    return folded

@@ -1,0 +1,59 @@
+"""Holds a test's profile to its markers."""
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from gpunb._devices.usage import read_devices
+from gpunb._reports.devices import parse_device
+from gpunb._reports.profile import Profile
+from gpunb._reports.sizes import parse_limit, parse_size
+from gpunb._views import text
+from gpunb._views.parts import Heading, Part
+from gpunb._views.recording.summary import describe_peak
+from gpunb._views.style import size
+
+#: By measure and device. The device None stands for each one.
+_Budgets = dict[tuple[str, str | None], Any]
+
+
+def _budgets_of(peak: Any = None, *, rise: Any = None, device: Any = None) -> _Budgets:
+    if peak is None and rise is None:
+        raise TypeError("give a size, as in gpumem('2GiB') or gpumem(rise='100MiB')")
+    name = None if device is None else parse_device(device)
+    limits = {("peak", name): peak, ("rise", name): rise}
+    for limit in limits.values():
+        _bytes(limit, total=100)  # a mistake must show even if the test allocates nothing
+    return {key: limit for key, limit in limits.items() if limit is not None}
+
+
+def _bytes(limit: Any, total: int | None) -> int | None:
+    """Unlike a pool's limit, a test's may be zero."""
+    is_plain = limit is not None and not str(limit).strip().lower().endswith(("%", "none", "off"))
+    return parse_size(limit) if is_plain and not isinstance(limit, float) else parse_limit(limit, total)
+
+
+def overruns(profile: Profile, markers: Iterable[tuple[Sequence[Any], Mapping[str, Any]]]) -> str:
+    """Empty if there is none. Markers come closest first, and the closest wins."""
+    budgets: list[_Budgets] = []
+    for args, kwargs in markers:
+        inspect.signature(_budgets_of).bind(*args, **kwargs)  # for a message without this function's name
+        budgets.append(_budgets_of(*args, **kwargs))
+    parts: list[Part] = []
+    for usage in profile.devices:
+        headings = []
+        for measure, figure in (("peak", usage.peak), ("rise", usage.rise)):
+            keys = (measure, usage.device), (measure, None)
+            given = next((each[key] for each in budgets for key in keys if key in each), None)
+            limit = _bytes(given, _capacity(usage.device) if "%" in str(given) else None)
+            if limit is not None and figure > limit:
+                over = f"{size(figure - limit)} over the limit of {size(limit)}"
+                headings.append(Heading(f"{usage.device}: {measure} {size(figure, usage.bound)}, {over}"))
+        if headings:
+            lines = [line for line in profile.lines + profile.earlier_lines if line.device == usage.device]
+            parts += [*headings, *describe_peak(usage.peak, lines)]
+    return text.render(parts)
+
+
+def _capacity(device: str) -> int | None:
+    return next(each.total for each in read_devices([device]) if each.device == device)

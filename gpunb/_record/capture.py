@@ -1,0 +1,43 @@
+"""Reads a recorder out as a ``Recording``."""
+
+import dataclasses
+import heapq
+import weakref
+
+from gpunb._record import recorder
+from gpunb._record.feed import RecorderFeed
+from gpunb._record.recorder import Recorder
+from gpunb._record.scopes import Scope, make_profile
+from gpunb._reports.profile import LineUsage
+from gpunb._reports.recording.report import MAX_LINES, Recording
+
+#: The scope that lasts as long as each recording, and so knows the lines alive at its peak.
+_whole: weakref.WeakKeyDictionary[Recorder, Scope] = weakref.WeakKeyDictionary()
+
+
+def start() -> Recorder:
+    recording = recorder.start()
+    if recording not in _whole:
+        _whole[recording] = Scope(recording.books)
+    return recording
+
+
+def capture(recording: Recorder, title: str = "") -> Recording:
+    recording.reconcile()
+    timeline = RecorderFeed(recording, max_bands=None).read()
+    return Recording(
+        dataclasses.replace(timeline, title=title),
+        whole_lines(recording),
+        tuple(report for _, report in list(recording.explanations)),
+        dropped_cells=recording.cells.dropped,
+    )
+
+
+def whole_lines(recording: Recorder) -> tuple[LineUsage, ...]:
+    if recording not in _whole:
+        return ()
+    profile = make_profile(_whole[recording].read(), recording.books.devices)
+    lines = profile.lines + profile.earlier_lines
+    largest = heapq.nlargest(MAX_LINES, lines, key=lambda line: (line.at_peak, line.allocated))
+    # Library frames are recorded only inside profiles, so here they would not add up.
+    return tuple(dataclasses.replace(line, frames=()) for line in largest)

@@ -1,0 +1,52 @@
+"""Writes a recording as whatever a file's suffix names."""
+
+import base64
+import hashlib
+import os
+from collections.abc import Callable
+
+from gpunb._reports.recording import layout
+from gpunb._reports.recording.files import PathLike, replacing
+from gpunb._reports.recording.report import Recording
+from gpunb._views import as_html, html
+from gpunb._views.recording import perfetto, show, tables
+from gpunb._views.timeline import messages, scripts
+
+
+def page(recording: Recording) -> str:
+    """It fetches nothing, and its policy lets no script run but the widget's."""
+    script = scripts.script("page.js")
+    timeline = show.SavedFeed(recording).read()
+    return html.templates.get_template("page.html").render(
+        title=timeline.title,
+        style=scripts.STYLE,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        history=messages.encode(timeline, 0.0),
+        summary=as_html(recording),
+    )
+
+
+_TEXTS: dict[str, Callable[[Recording], str]] = {
+    ".html": page,
+    ".htm": page,
+    ".csv": tables.timeline_csv,
+    ".json": perfetto.trace,
+}
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+def export(recording: Recording, path: PathLike) -> None:
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix in _TEXTS:
+        with replacing(path) as file:
+            file.write(_TEXTS[suffix](recording).encode(errors="replace"))
+    elif suffix in _PICTURES:
+        show.plot(recording, path)
+    elif suffix == ".gpunb":
+        layout.write(recording, path)
+    else:
+        raise ValueError(
+            f"the suffix of {os.fspath(path)!r} names no format; use .html, .csv, .json (for Perfetto),"
+            " .png, .svg, .pdf or .gpunb"
+        )

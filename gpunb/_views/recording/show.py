@@ -1,0 +1,48 @@
+"""A recording in the views that were made for a live timeline."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from gpunb._reports.recording.files import PathLike
+from gpunb._reports.recording.report import Recording
+from gpunb._reports.timeline import MAX_BANDS_DRAWN, Timeline
+from gpunb._views.timeline import show
+
+
+class SavedFeed:
+    is_live = is_busy = False
+
+    def __init__(self, recording: Recording) -> None:
+        timeline = recording.timeline
+        self._timeline = dataclasses.replace(
+            timeline,
+            bands=timeline.bands[-MAX_BANDS_DRAWN:],
+            title=timeline.title or "recording",
+            is_saved=True,
+        )
+
+    def poll(self) -> object:
+        return None
+
+    def read(self, since: float = 0.0) -> Timeline:
+        if since < self._timeline.now or not since:
+            return self._timeline
+        devices = tuple(dataclasses.replace(device, buckets=()) for device in self._timeline.devices)
+        return dataclasses.replace(self._timeline, devices=devices, bands=(), failures=())
+
+    def subscribe(self, listener: Callable[[], None]) -> Callable[[], None]:
+        return lambda: None
+
+    def unrecorded(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+def watch(recording: Recording) -> Any:
+    return show.watch(SavedFeed(recording))
+
+
+def plot(recording: Recording, path: PathLike | None) -> Any:
+    return show.plot(SavedFeed(recording), path)

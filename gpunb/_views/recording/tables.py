@@ -1,0 +1,87 @@
+"""A recording as flat tables, for pandas and CSV. Sizes are bytes, and times seconds from its start."""
+
+import csv
+import io
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gpunb._reports.profile import LineUsage
+from gpunb._reports.recording.report import Recording
+
+Rows = Iterator[tuple[Any, ...]]
+
+#: A spreadsheet runs a cell that starts with one of these.
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def _timeline(recording: Recording) -> Rows:
+    yield "start", "end", "device", "library", "pool", "used", "cached", "low", "high", "device_high"
+    for device in recording.devices:
+        for bucket in device.buckets:
+            for pool, sample in zip(device.pools, bucket.pools, strict=False):
+                levels = sample.last, sample.cached, sample.low, sample.high, bucket.high
+                yield bucket.start, bucket.end, device.device, pool.library, pool.name, *levels
+
+
+def _pools(recording: Recording) -> Rows:
+    columns = "device", "library", "name", "used", "cached", "peak", "bound", "limit"
+    yield columns
+    for device in recording.devices:
+        yield from (tuple(getattr(pool, name) for name in columns) for pool in device.pools)
+
+
+def _cells(recording: Recording) -> Rows:
+    yield "execution_count", "title", "start", "end", "device", "peak", "rise", "net", "bound"
+    for band in recording.timeline.bands:
+        usages = band.profile.devices if band.profile else ()
+        figures: list[tuple[Any, ...]] = [(u.device, u.peak, u.rise, u.net, u.bound) for u in usages]
+        for each in figures or [(None,) * 5]:
+            yield band.execution_count, band.title, band.start, band.end, *each
+
+
+def _lines(recording: Recording) -> Rows:
+    columns = "file", "line", "cell", "function", "source", "device", "allocated", "at_peak"
+    yield "execution_count", *columns
+    scopes: list[tuple[int | None, tuple[LineUsage, ...]]] = [(None, recording.lines)]
+    scopes += [(cell.execution_count, cell.lines + cell.earlier_lines) for cell in recording.cells]
+    for count, lines in scopes:
+        yield from ((count, *(getattr(line, name) for name in columns)) for line in lines)
+
+
+def _failures(recording: Recording) -> Rows:
+    yield "time", "device", "requested", "file", "line", "source"
+    for each in recording.timeline.failures:
+        place = (each.origin.file, each.origin.line, each.origin.source) if each.origin else (None,) * 3
+        yield each.time, each.device, each.requested, *place
+
+
+_TABLES: dict[str, Callable[[Recording], Rows]] = {
+    "timeline": _timeline,
+    "pools": _pools,
+    "cells": _cells,
+    "lines": _lines,
+    "failures": _failures,
+}
+
+
+def to_pandas(recording: Recording, table: str) -> Any:
+    import pandas
+
+    if (rows_of := _TABLES.get(str(table).strip().lower())) is None:
+        raise ValueError(f"there is no table {table!r}; choose from {', '.join(_TABLES)}")
+    columns, *rows = rows_of(recording)
+    # Built from objects, as a float would round a column of large sizes that has a gap.
+    frame = pandas.DataFrame(rows, columns=columns, dtype=object).convert_dtypes()
+    return frame.astype({name: float for name in ("start", "end", "time") if name in columns})
+
+
+def timeline_csv(recording: Recording) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_inert, row) for row in _timeline(recording))
+    return text.getvalue()
+
+
+def _inert(value: object) -> object:
+    if isinstance(value, float):
+        return f"{value:.6f}"
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS) else value

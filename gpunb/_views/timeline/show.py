@@ -1,0 +1,42 @@
+"""Picks the view of a timeline that suits the front end. Each is imported only when it is needed."""
+
+import sys
+from typing import TYPE_CHECKING
+
+from gpunb._reports.recording.files import PathLike
+from gpunb._reports.timeline import Timeline, TimelineFeed
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from gpunb._views.timeline.picture import StaticWatch
+    from gpunb._views.timeline.widget import Watch
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def watch(feed: TimelineFeed, static: bool = False) -> "Watch | StaticWatch | Timeline":
+    if not in_notebook():
+        feed.poll()
+        return feed.read()
+    if static:
+        from gpunb._views.timeline.picture import StaticWatch
+
+        return StaticWatch(feed)
+    from gpunb._views.timeline.widget import Watch
+
+    return Watch(feed)
+
+
+def plot(feed: TimelineFeed, path: PathLike | None) -> "Figure":
+    feed.poll()
+    with feed.unrecorded():
+        from gpunb._views.timeline.plot import draw  # importing matplotlib makes arrays too
+
+        figure = draw(feed.read())
+        if path is not None:
+            figure.write(path)
+    return figure
