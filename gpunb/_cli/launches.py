@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpunb._cli.errors import CommandError
-from gpunb._kernels.check import MAX_ARRAY_BYTES
+from gpunb._kernels.check import MAX_ARRAY_BYTES, MAX_THREADS
 from gpunb._kernels.code.dwarf import CType
 from gpunb._kernels.code.program import Program
 from gpunb._kernels.shape import MAX_BLOCK_THREADS, WARP_SIZE
@@ -16,7 +16,7 @@ from gpunb._reports.sizes import parse_size
 
 _DEFAULT_BLOCK = 64
 _DEFAULT_SHARED_BYTES = 48 << 10
-_DEFAULT_LENGTH = 1 << 18
+_DEFAULT_LENGTH, _MAX_LENGTH = 1 << 18, 1 << 23
 #: Whole numbers are this share of the threads, so that the last block is partly out of range.
 _RAGGED_SHARE = 25 / 32
 
@@ -44,7 +44,11 @@ def plan(program: Program, options: argparse.Namespace) -> Launch:
 
     count = max(int(grid[0] * block[0] * _RAGGED_SHARE), 1)
     sizes = [value for value in options.values.values() if isinstance(value, int)]
-    length = max(_DEFAULT_LENGTH, 2 * math.prod(grid) * math.prod(block), *sizes)
+    # Room for a matrix of those sizes, though a whole number may as well be a seed.
+    length = max(_DEFAULT_LENGTH, 2 * math.prod(grid) * math.prod(block))
+    length = max([length, *(size**power for size in sizes for power in (1, 2) if size**power <= _MAX_LENGTH)])
+    if math.prod(grid) * math.prod(block) > MAX_THREADS:
+        raise CommandError(f"the limit is {MAX_THREADS:,} threads; check a smaller launch")
     args = []
     for parameter in program.parameters:
         name, ctype = parameter.name, parameter.ctype

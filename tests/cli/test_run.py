@@ -1,0 +1,131 @@
+"""`gpunb run` and `gpunb report`."""
+
+import signal
+import sysconfig
+from pathlib import Path
+
+import pytest
+from support.figures import MiB
+
+import gpunb
+
+GPUNB = Path(sysconfig.get_path("scripts"), "gpunb")
+SURROUNDINGS = """
+    import sys
+    print(sys.argv, sys.path[0], __name__, __file__, __package__, sys.modules["__main__"].__dict__ is globals())
+    print([name for name in ("numpy", "IPython", "cupy") if name in sys.modules])
+"""
+
+
+@pytest.mark.parametrize(
+    "program",
+    [["my jobs/job.py", "-o", "x", "--", "-m", "y"], ["-m", "tool.job", "-q", "--", "-o"], ["tool", "-h"]],
+    ids=["script", "module", "folder"],
+)
+def test_the_program_sees_what_python_would_show_it(write, python, program):
+    for name in ("my jobs/job.py", "tool/job.py", "tool/__main__.py"):
+        write(name, SURROUNDINGS)
+    plain, recorded = python(*program), python("-m", "gpunb", "run", "-q", *program)
+    assert (recorded.returncode, recorded.stdout, recorded.stderr) == (0, plain.stdout, "")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "raise SystemExit(7)",
+        "raise SystemExit('bye')",
+        "def f(): 1 / 0\nf()",
+        "x = (",
+        "raise KeyboardInterrupt",
+    ],
+)
+def test_it_ends_as_python_would(write, python, source):
+    write("job.py", source)
+    plain, recorded = python("job.py"), python("-m", "gpunb", "run", "-q", "job.py")
+    assert (recorded.returncode, recorded.stderr) == (plain.returncode, plain.stderr)
+
+
+def test_it_records_threads_that_outlive_the_script_and_leaves_children_alone(write, python, tmp_path):
+    source = """
+        import multiprocessing, os, sys, threading, time
+        import numpy as np
+        def late():
+            time.sleep(0.5)
+            np.empty(30 << 20, "u1")
+        if __name__ == "__main__":
+            if not os.fork():
+                np.empty(90 << 20, "u1")
+                sys.exit()
+            os.wait()
+            child = multiprocessing.get_context("spawn").Process(target=late)
+            child.start(), child.join()
+            os.chdir("/")
+            threading.Thread(target=late).start()
+            sys.exit(child.exitcode)
+    """
+    result = python(GPUNB, "run", "-o", "~/my run.gpunb", write("job.py", source), HOME=str(tmp_path))
+    assert (result.returncode, result.stderr.count("peak 30.0 MiB")) == (0, 1), result.stderr
+    recording = gpunb.load(tmp_path / "my run.gpunb")
+    assert (recording.is_complete, recording.peak() // MiB, recording.lines[0].where) == (
+        True,
+        30,
+        "job.py:5",
+    )
+
+
+@pytest.mark.parametrize("words", [["job.py"], ["-m", "job"]])
+def test_it_explains_running_out_of_memory(write, python, tmp_path, words):
+    source = """
+        from support import pretend
+        machine = pretend.install()
+        import cupy
+        cupy.get_default_memory_pool().set_limit(64 << 20)
+        weights = cupy.empty(48 << 20, "u1")
+        cupy.empty(32 << 20, "u1")
+    """
+    write("job.py", source)
+    result = python("-m", "gpunb", "run", "-o", "run.gpunb", *words)
+    assert result.returncode == 1
+    traceback, _, explanation = result.stderr.partition("gpunb: job.py:6 asked for 32.0 MiB on cuda:0")
+    assert "OutOfMemoryError" in traceback
+    assert "Cause: the limit" in explanation
+    assert "weights" in explanation
+    assert gpunb.load(tmp_path / "run.gpunb").out_of_memory[0].holders[0].name == "weights"
+
+
+def test_a_killed_program_leaves_its_recording(write, python):
+    write(
+        "job.py",
+        "import numpy, os, time\nx = numpy.empty(9 << 20, 'u1')\ntime.sleep(1)\nos.kill(os.getpid(), 9)",
+    )
+    assert python("-m", "gpunb", "run", "-o", "run.gpunb", "job.py").returncode == -signal.SIGKILL
+    report = python("-m", "gpunb", "report", "run.gpunb", PYTHONIOENCODING="ascii")
+    assert report.returncode == 0
+    assert "It has no end" in report.stdout
+    assert "job.py:2" in report.stdout
+
+
+def test_report_writes_each_format(python, tmp_path):
+    saved = Path(__file__).parents[1] / "recordings" / "data" / "pytorch.pickle"
+    assert python("-m", "gpunb", "report", saved, "-o", "a b.html", "-o", "t.gpunb").returncode == 0
+    assert "snapshot_job.py:22" in (tmp_path / "a b.html").read_text()
+    assert gpunb.load(tmp_path / "t.gpunb") == gpunb.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run"], "name a script"),
+        (["run", "nothing.py"], "No such file"),
+        (["run", "python", "job.py"], "leave out `python`"),
+        (["run", "-o", "job.py", "job.py"], "not a .py file"),
+        (["run", "-o", "nowhere/run.gpunb", "job.py"], "No such file"),
+        (["report", "job.py"], "neither a gpunb recording"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_runs_nothing(write, python, words, message):
+    job = write("job.py", "print('ran')")
+    result = python("-m", "gpunb", *words)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert message in result.stderr
+    assert job.read_text() == "print('ran')"
