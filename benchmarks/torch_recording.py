@@ -70,7 +70,7 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters())
 
     def add():
-        for _ in range(10_000):
+        for _ in range(5000):
             a + a
 
     def step_on(shape):
@@ -85,9 +85,8 @@ def main():
 
     # Each has the rounds for a small difference, and for a large one.
     jobs = {
-        "10,000 times a + a": (add, 24, 2),
-        "GPT-2 step, 8 x 512 tokens": (step_on((8, 512)), 12, 4),
-        "GPT-2 step, 1 x 128 tokens": (step_on((1, 128)), 24, 4),
+        "5,000 times a + a": (add, 16, 2),
+        "GPT-2 step, 8 x 512 tokens": (step_on((8, 512)), 16, 8),
     }
     print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name()}")
     for title, (work, many, few) in jobs.items():

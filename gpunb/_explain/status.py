@@ -26,7 +26,7 @@ def read_status() -> Status:
 
 
 def _without_history(pool: PoolStatus) -> PoolStatus:
-    has_own_counter = pool.library != "numpy"
+    has_own_counter = pool.library not in ("numpy", "rmm")
     return replace(pool, peak=None) if has_own_counter else replace(pool, used=None, cached=None, peak=None)
 
 

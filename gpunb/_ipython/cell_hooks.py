@@ -65,8 +65,16 @@ class CellHooks:
         self._shell.events.register("pre_run_cell", self._before)
         self._shell.events.register("post_run_cell", self._after)
         self._shell.input_transformers_cleanup.append(self._comment_out_profile_line)
-        for file, execution_count in getattr(self._shell.compile, "_filename_map", {}).items():
+        for file, execution_count in self._earlier_cell_files().items():
             places.name_cell_file(file, execution_count)
+
+    def _earlier_cell_files(self) -> dict[str, int]:
+        if hasattr(self._shell.compile, "_filename_map"):
+            return dict(self._shell.compile._filename_map)
+        # IPython 7 keeps no such map, and its history has lost any last newline.
+        history = list(enumerate(self._shell.history_manager.input_hist_raw))[-1000:]
+        name = self._shell.compile.get_code_name
+        return {name(raw + end, raw + end, count): count for count, raw in history for end in ("", "\n")}
 
     def remove(self) -> None:
         self._shell.configurables.remove(self.settings)

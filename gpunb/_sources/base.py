@@ -205,6 +205,8 @@ class Source:
     array_types: tuple[type, ...] = ()
     #: The objects that a block lives as long as, which ``blocks_of`` understands.
     owner_types: tuple[type, ...] = ()
+    #: An owner that one of these refers to is a pool's segment, and no block.
+    bookkeeping_types: tuple[type, ...] = ()
 
     def __init__(self, books: Books) -> None:
         self.books = books

@@ -7,6 +7,7 @@ from gpunb._views.holders import holders_table
 from gpunb._views.parts import Column, Note, Part, Row, Table
 from gpunb._views.style import size
 
+_WORTH_A_WORD = 1 << 20
 _COLUMNS = (
     Column("device"),
     *(Column(t, "number") for t in ("freed", "garbage", "still used", "still cached")),
@@ -36,7 +37,7 @@ def describe(collection: Collection) -> Iterator[Part]:
     for row in collection.devices:
         if row.error:
             yield Note(f"The cache of {row.device} could not be released: {row.error}", "bad")
-        elif pinned := row.cached - row.preallocated:
+        elif (pinned := row.cached - row.preallocated) >= _WORTH_A_WORD:
             yield Note(
                 f"{size(pinned)} stays cached on {row.device}, pinned by live blocks: see `%gpumem map`."
             )

@@ -30,8 +30,8 @@ def test_a_profiled_cell_that_raises_fails_as_it_would_and_still_reports(kernel)
     plain = kernel.run(f"# comment\n{body}", fails=True)
     (error,), (plain_error,) = profiled.of_type("error"), plain.of_type("error")
     assert (error["ename"], len(error["traceback"])) == ("ZeroDivisionError", len(plain_error["traceback"]))
-    assert profiled.text.index("line 3") < profiled.text.index("rise 8.0 MiB")
-    assert "SyntaxError" in kernel.run("%%gpumem\nx = (", fails=True).text
+    assert profiled.text.index("1 / 0") < profiled.text.index("rise 8.0 MiB")
+    assert "SyntaxError" in kernel.run("%%gpumem\nx = = 1", fails=True).text
 
 
 @pytest.mark.parametrize("wait", ["time.sleep(60)", "await asyncio.sleep(60)"])

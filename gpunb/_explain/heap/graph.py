@@ -49,9 +49,12 @@ class HeapGraph:
     def _find_blocks(self, sources: Sequence[Source]) -> dict[int, list[BlockId]]:
         blocks = {}
         has_referrer = {target for targets in self.successors for target in targets}
+        bookkeeping = tuple(kind for source in sources for kind in source.bookkeeping_types)
+        chunks = (node for node, each in enumerate(self.objects) if issubclass(type(each), bookkeeping))
+        segments = {target for node in chunks for target in self.successors[node]}
         for source in sources:
             for node, each in enumerate(self.objects):
-                if not issubclass(type(each), source.owner_types):
+                if node in segments or not issubclass(type(each), source.owner_types):
                     continue
                 if internal := source.internal_references(each):
                     self._outside[node] = max(self._outside[node] - internal, 0)

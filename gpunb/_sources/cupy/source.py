@@ -33,6 +33,7 @@ class CupySource(Source):
 
     array_types = (cupy.ndarray,)
     owner_types = (memory.BaseMemory, cupy.cuda.PinnedMemoryPointer)
+    bookkeeping_types = (memory._Chunk,)
 
     def __init__(self, books: Books) -> None:
         super().__init__(books)

@@ -14,6 +14,7 @@ from gpunb._reports.devices import cuda
 from gpunb._sources.base import LineReport
 from gpunb._sources.patches import Patches
 from gpunb._sources.torch import tensors
+from gpunb._sources.torch.models import ACTIVATIONS, GRADIENTS, OPTIMISER, Models
 
 #: About 250,000 allocations. PyTorch keeps a stack with each, at a few KB.
 MAX_ENTRIES = 500_000
@@ -49,7 +50,8 @@ class _Profile:
 
 
 class History:
-    def __init__(self) -> None:
+    def __init__(self, models: Models) -> None:
+        self._models = models
         self._profiles: dict[object, _Profile] = {}
         self._is_ours = self._is_queued = False
         self._patches = Patches()
@@ -77,7 +79,7 @@ class History:
         profile = self._profiles.pop(token)
         if not self._profiles:
             self.abandon()
-        return _replay(profile)
+        return _replay(profile, self._models)
 
     def abandon(self) -> None:
         self._profiles.clear()
@@ -167,7 +169,7 @@ def _read_trace(device: int, trace: list[dict[str, Any]]) -> list[_Event]:
 def _resolve(frames: list[dict[str, Any]]) -> tuple[int, int, str]:
     """The user's line, the innermost site under it, and the part. ``frames`` start with the innermost."""
     if not frames:
-        return 0, 0, tensors.GRADIENTS
+        return 0, 0, GRADIENTS
     part = next(filter(None, map(_purpose, frames)), _OTHER)
     depth = next((i for i, frame in enumerate(frames) if native.is_users_file(frame["filename"])), None)
     if depth is None:
@@ -181,13 +183,13 @@ def _resolve(frames: list[dict[str, Any]]) -> tuple[int, int, str]:
 
 def _purpose(frame: dict[str, Any]) -> str | None:
     if "/torch/optim/" in frame["filename"]:
-        return tensors.OPTIMISER
-    return {"backward": tensors.GRADIENTS, "forward": tensors.ACTIVATIONS}.get(frame["name"])
+        return OPTIMISER
+    return {"backward": GRADIENTS, "forward": ACTIVATIONS}.get(frame["name"])
 
 
-def _replay(profile: _Profile) -> LineReport:
+def _replay(profile: _Profile, models: Models) -> LineReport:
     report = LineReport([], {}, sorted(profile.notes))
-    live_parts = tensors.model_parts() if profile.events else {}
+    live_parts = models.parts() if profile.events else {}
     for device in {event.device for event in profile.events}:
         events = [event for event in profile.events if event.device == device]
         level = highest = peak = 0

@@ -31,6 +31,7 @@ from gpunb._sources.patches import Patches
 from gpunb._sources.threads import run_aside
 from gpunb._sources.torch import peaks, tensors
 from gpunb._sources.torch.history import LINES, History, when_cuda_starts
+from gpunb._sources.torch.models import ACTIVATIONS, Models
 
 #: Before that, `active_bytes` never falls, so all that the pinned pool holds is shown as used.
 _COUNTS_PINNED_FREES = torch.__version__ >= "2.13"
@@ -103,7 +104,8 @@ class TorchSource(Source):
         self._probes: dict[int, _DeviceProbe] = {}
         self._pinned: _PinnedProbe | None = None
         self._has_cuda = hasattr(torch._C, "_cuda_memoryStats")
-        self._history = History()
+        self._models = Models()
+        self._history = History(self._models)
         self._patches = Patches()
         #: The cards that have been given the limit; None until one is set.
         self._limited: set[int] | None = None
@@ -240,9 +242,9 @@ class TorchSource(Source):
 
     def split_use(self, device: str, used: int) -> dict[str, int]:
         parts: Counter[str] = Counter()
-        for part, block in tensors.model_parts().values():
+        for part, block in self._models.parts().values():
             parts[part] += block.size * (block.device == device)
-        return dict(+parts, **{tensors.ACTIVATIONS: max(used - parts.total(), 0)}) if parts.total() else {}
+        return dict(+parts, **{ACTIVATIONS: max(used - parts.total(), 0)}) if parts.total() else {}
 
     def read_error(self, error: BaseException) -> Shortage | None:
         if not (

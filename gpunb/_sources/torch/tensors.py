@@ -1,22 +1,18 @@
 """What tensors hold, read without running a subclass's ``__torch_function__`` or any hook."""
 
 import functools
-import gc
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from gpunb._core import native
 from gpunb._reports.devices import HOST, cuda
 from gpunb._sources.base import BlockId
 
 #: Of one autograd graph.
 MAX_GRAPH_NODES = 200_000
 _ROUNDING = 512
-
-WEIGHTS, GRADIENTS, OPTIMISER, ACTIVATIONS = "weights", "gradients", "optimiser state", "activations"
 
 _Tensor: Any = torch._C.TensorBase
 
@@ -102,21 +98,3 @@ def internal_references(tensor: Any) -> int:
     """A tensor that C++ also owns is kept alive from there. The owner answers for its block."""
     with torch._C.DisableTorchFunction():
         return int(_cpp_owners_hold_a_reference() and _Tensor._use_count(tensor) > 1)
-
-
-def model_parts() -> dict[int, tuple[str, BlockId]]:
-    """The live weights, gradients and optimiser state, by key."""
-    parameter, optimizer = torch.nn.Parameter, torch.optim.Optimizer
-    parts = {}
-    for owner in native.instances_of(gc.get_objects(), (parameter, optimizer)):
-        if issubclass(type(owner), parameter):
-            tensors = [(WEIGHTS, owner), (GRADIENTS, gradient(owner))]
-        else:
-            states = list((native.instance_dict(owner) or {}).get("state", {}).values())
-            tensors = [
-                (OPTIMISER, each) for state in states if isinstance(state, dict) for each in state.values()
-            ]
-        for part, tensor in tensors:
-            if issubclass(type(tensor), torch.Tensor) and (block := storage_block(tensor)):
-                parts[block.key] = part, block
-    return parts
