@@ -267,7 +267,10 @@ def _judge(requested: int | None, room: _Room) -> Cause:
         # With the size unknown, the best guess is whatever keeps the most from being used.
         suspects: dict[Cause, int] = {"full": room.used, "other cache": room.cached + room.cached_elsewhere}
         suspects["other process"] = room.other_processes
-        return "limit" if room.is_limited else max(suspects, key=suspects.__getitem__)
+        if room.is_limited:
+            return "limit"
+        is_crowded = room.free is None or room.free * 10 < (room.capacity or 0)
+        return max(suspects, key=suspects.__getitem__) if is_crowded else "unknown"
     if room.cached and requested <= room.free + room.cached:
         return "fragmentation"
     if room.is_limited:

@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from IPython.core.inputtransformer2 import leading_empty_lines
+from IPython.core.inputtransformer2 import leading_empty_lines, leading_indent
 from IPython.display import display
 
 from gpunb import _faults
@@ -89,7 +89,7 @@ class CellHooks:
         # and which a terminal takes as its cue to ask for more lines.
         if self._runs.stack or len(lines) < 2 or not _PROFILE_LINE.match(lines[0]):
             return lines
-        body = lines[1:]
+        body = leading_indent(lines[1:])
         if next((line for line in body if line.strip()), "").startswith("%%"):
             return self._comment_out_profile_line(leading_empty_lines(body))  # a cell magic has to come first
         return [f"# {lines[0]}", *body]
@@ -108,10 +108,12 @@ class CellHooks:
     def _begin(self, info: Any) -> None:
         run = _Run(info, contextlib.ExitStack(), recorder.live())
         self._runs.stack.append(run)
-        if run.recording is not None:
-            # IPython versions differ in whether `execution_count` has been advanced by now.
-            count = len(self._shell.history_manager.input_hist_raw)
-            file = self._shell.compile.get_code_name(info.raw_cell, info.raw_cell, count)
+        # IPython versions differ in whether `execution_count` has been advanced by now.
+        count = len(self._shell.history_manager.input_hist_raw)
+        file = self._shell.compile.get_code_name(info.raw_cell, info.raw_cell, count)
+        if run.recording is None:
+            places.name_cell_file(file, count)
+        else:
             run.cell = run.recording.begin_cell(count, info.raw_cell, file)
         if _PROFILE_LINE.match(info.raw_cell):
             run.profile = run.cleanup.enter_context(profiling())

@@ -96,7 +96,7 @@ class Holders(RowsReport[Holder]):
     _view = "holders:describe"
 
 
-Cause = Literal["full", "limit", "fragmentation", "other cache", "other process", "too large"]
+Cause = Literal["full", "limit", "fragmentation", "other cache", "other process", "too large", "unknown"]
 
 
 @dataclass(frozen=True, repr=False)

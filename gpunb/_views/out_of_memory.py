@@ -64,6 +64,7 @@ def _cause(report: OutOfMemory) -> str:
         "full": f"Cause: {place} is full. This process's pools had {size(report.used)} in use.",
         "limit": f"Cause: the limit. {size(report.used)} was in use.",
         "other process": f"Cause: another process is using {place}.",
+        "unknown": "The error does not say how much. With so much free, it was probably one huge request.",
         "too large": f"Cause: the request is larger than {place}, which has {size(report.capacity)} in all.",
     }[report.cause]
 
@@ -84,7 +85,7 @@ def _remedies(report: OutOfMemory) -> Iterator[Part]:
             yield Note(f"{size(report.preallocated)} of it never goes back. {_PREALLOCATION}", "warning")
     elif report.cause == "other process":
         held = sum(process.bytes or 0 for process in report.processes)
-        yield Note(f"Stopping the other processes frees {size(held or None)}.", "good")
+        yield Note(f"Stopping the other processes frees {size(held) if held else 'their memory'}.", "good")
     if report.hidden * 100 > report.used:
         yield Note(_hidden_remedy(report), "good")
     if report.shortfall and report.cause != "other process":

@@ -172,6 +172,11 @@ def test_inside_an_except_block_the_errors_locals_are_named(card):
     assert card.value("why.holders[0].name") == "this error's traceback: work() local `spectrum`"
 
 
+def test_an_error_with_no_size_blames_nobody_while_there_is_room(kernel):
+    assert "does not say how much" in explanation(kernel.run("[0] * 10**14", fails=True))
+    assert (report(kernel)["cause"], report(kernel)["requested"]) == ("unknown", None)
+
+
 def test_on_the_host(kernel):
     assert "larger than RAM" in explanation(kernel.run("np.ones(2**50, 'u1')", fails=True))
     kernel.run(

@@ -24,6 +24,10 @@ def test_a_profiled_cell_keeps_its_result_variables_and_line_numbers(kernel):
     assert kernel.value("[y.size, _, Out[3]]") == [8 * MiB] * 3
 
 
+def test_a_profiled_cell_may_be_indented_as_any_cell_may(kernel):
+    assert "rise 1.0 MiB" in kernel.run("%%gpumem\n    x = np.empty(MiB, 'u1')\n    y = 1").text
+
+
 def test_a_profiled_cell_that_raises_fails_as_it_would_and_still_reports(kernel):
     body = "big = np.empty(8 * MiB, 'u1')\n1 / 0"
     profiled = kernel.run(f"%%gpumem\n{body}", fails=True)

@@ -18,7 +18,7 @@ from gpunb._reports.holders import HolderKind
 from gpunb._sources.base import BlockId, Source
 
 #: Modules, classes and functions hold many small tables of their own, which are left out below this.
-MIN_INCIDENTAL_BYTES = 64 << 10
+MIN_INCIDENTAL_BYTES = 256 << 10
 MAX_SHARED_HOLDS = 5
 
 Blocks = dict[int, BlockId]
