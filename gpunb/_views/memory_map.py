@@ -22,10 +22,8 @@ def describe(report: MemoryMap) -> Iterator[Part]:
     for device, group in itertools.groupby(report.segments, lambda segment: segment.device):
         segments = list(group)
         used, cached = sum(each.used for each in segments), sum(each.cached for each in segments)
-        yield Heading(
-            device,
-            f"{len(segments):,} segment{'s' * (len(segments) > 1)}: {size(used)} used (solid), {size(cached)} cached",
-        )
+        count = "1 segment" if len(segments) == 1 else f"{len(segments):,} segments"
+        yield Heading(device, f"{count}: {size(used)} used (solid), {size(cached)} cached")
         pinned = sum(bool(each.used and each.cached) for each in segments)
         shown = segments[: min(pinned + MAX_PLAIN_SEGMENTS_SHOWN, MAX_SEGMENTS_SHOWN)]
         for segment in shown:

@@ -70,6 +70,7 @@ def test_the_name_is_an_expression_that_gives_the_array(kernel, code, name):
         ("x = block(4); head = x[:10]", {"x": [4, 0], "head": [4, 0]}),
         ("x = y = block()", {"x": [1, 0], "y": [1, 0]}),
         ("t = Thing(w=block()); t.me = t", {"t.w": [1, 1]}),
+        ("a = [Thing(w=w) for w in [block()] * 9]", {"a[:]": [1, 1]}),
         ("a = [block()] * 2", {"a[0]": [1, 0]}),
         ("a = [block() for _ in range(6)]; first = a[0]; a.append(a)", {"a[:]": [6, 5], "first": [1, 0]}),
         ("o = np.array([None, None]); o[0] = block(2); o[1] = block(3)", {"o": [5, 5]}),

@@ -74,7 +74,11 @@ class Namer:
             return [path._replace(note=path.note or f"a {_CLASS['__name__'].__get__(type(value))}")]
         members = self._members(path.node)
         is_container = issubclass(type(value), _CONTAINERS)
-        if len(members) <= (MAX_ITEMS if is_container else MAX_ROWS):
+        # Items that share their arrays count too, although only one of them leads there first.
+        has_many = (
+            len(self._graph.successors[path.node]) > MAX_ITEMS if is_container else len(members) > MAX_ROWS
+        )
+        if not has_many:
             children = self._step(path, members)
             if children is None:
                 return [path._replace(note=_explain_opaque(path.name, value))]
@@ -82,7 +86,11 @@ class Namer:
             if len(rows) <= MAX_ROWS:
                 return rows
         # One that outweighs all the rest is still worth its own row.
-        dominant = [each for each in members if self._bytes[each.target] * 2 > self._bytes[path.node]]
+        dominant = [
+            each
+            for each in members
+            if len(members) > 1 and self._bytes[each.target] * 2 > self._bytes[path.node]
+        ]
         return [self._fold(path), *(self._step(path, dominant) or ())]
 
     def _members(self, node: int) -> list[Reference]:
