@@ -59,7 +59,8 @@ def main(arguments: argparse.Namespace) -> int:
     verdicts = []
     for file in arguments.files:
         try:
-            with as_command_error(ValueError, TypeError, ImportError, RuntimeError):
+            # Left to Python, a fault in the checker would end with the status of a faulty kernel.
+            with as_command_error(Exception):
                 outcomes = list(_check_file(file, arguments))
         except CommandError as error:
             print(f"gpunb check: {file}: {error}", file=sys.stderr, flush=True)

@@ -16,8 +16,13 @@ from gpunb._explain.status import read_status
 from gpunb._record import recorder
 from gpunb._record.feed import RecorderFeed
 from gpunb._reports import codec
-from gpunb._reports.timeline import thinned
+from gpunb._reports.devices import HOST
+from gpunb._reports.timeline import Bucket, DeviceTimeline, thinned
 
+#: An idle worker makes small NumPy arrays for its heartbeat. Were those news, no cluster would be idle.
+NOISE_BYTES = 1 << 16
+#: An event may be stamped a little before the last reading, and yet have missed it.
+_OVERLAP_SECONDS = 0.05
 #: A task that was cancelled keeps its thread until it returns.
 _ON_A_THREAD = ("executing", "long-running", "cancelled", "resumed")
 _PART = "the recording of tasks"
@@ -57,21 +62,50 @@ class Agent:
 
     async def read(self, since: float, version: str, max_buckets: int, with_status: bool) -> str:
         status = read_status() if with_status else None
-        current = str(hash(repr((self._feed.poll(), self._tasks.finished))))
+        recently = since - _OVERLAP_SECONDS
+        self._feed.poll()
         timeline = self._feed.read(since)
+        devices = [device for device in timeline.devices if device.pools]
+        levels = [
+            (_visible(device, pool.used), pool.cached, pool.limit)
+            for device in devices
+            for pool in device.pools
+        ]
+        current = str(hash(repr((levels, self._tasks.finished))))
+        news = [_without_noise(device) for device in devices]
+        has_news = (
+            with_status or current != version or any(each.time >= recently for each in timeline.failures)
+        )
         update = Update(self._process, str(self._worker.name), socket.gethostname(), timeline.now, current)
-        if current != version:
-            devices = tuple(
-                dataclasses.replace(device, buckets=tuple(thinned(device.buckets, max_buckets)))
-                for device in timeline.devices
-                if device.pools
+        if has_news or any(bucket.end >= recently for buckets in news for bucket in buckets):
+            for index, (device, buckets) in enumerate(zip(devices, news, strict=True)):
+                # The last bucket has the level now, and the first replaces the one that was open.
+                kept = sorted({*device.buckets[:1], *buckets, *device.buckets[-1:]})
+                devices[index] = dataclasses.replace(device, buckets=tuple(thinned(kept, max_buckets)))
+            timeline = dataclasses.replace(
+                timeline, devices=tuple(devices), bands=(), tasks=self._tasks.peaks()
             )
-            timeline = dataclasses.replace(timeline, devices=devices, bands=(), tasks=self._tasks.peaks())
-            update = dataclasses.replace(update, timeline=timeline)
-        return codec.encode(dataclasses.replace(update, status=status))
+            update = dataclasses.replace(update, timeline=timeline, status=status)
+        return codec.encode(update)
 
     async def collect(self, hidden: bool, dry_run: bool) -> str:
         from gpunb._explain.collect import collect
 
         # Off the event loop, which has heartbeats to send.
         return codec.encode(Collected((await asyncio.to_thread(collect, hidden, dry_run)).devices))
+
+
+def _visible(device: DeviceTimeline, nbytes: int | None) -> int:
+    return nbytes // NOISE_BYTES if nbytes and device.device == HOST else nbytes or 0
+
+
+def _without_noise(device: DeviceTimeline) -> list[Bucket]:
+    if device.device != HOST:
+        return list(device.buckets)
+    kept, level = [], device.buckets[0].used if device.buckets else 0
+    for bucket in device.buckets:
+        low = sum(sample.low for sample in bucket.pools)
+        if max(bucket.high - level, level - low) >= NOISE_BYTES:
+            kept.append(bucket)
+            level = bucket.used
+    return kept

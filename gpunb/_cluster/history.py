@@ -65,7 +65,7 @@ class WorkerHistory:
             self.failures = dict(list(failures.items())[-MAX_FAILURES:])
             self.tasks = tuple(dataclasses.replace(task, worker=self.name) for task in timeline.tasks)
             self._changes.append((now, self.until))
-            self.until = update.now
+        self.until = update.now
         self.process, self.host, self.version = update.process, update.host, update.version
         self.status = update.status or self.status
         return has_moved or timeline is not None

@@ -16,7 +16,7 @@ class Update:
     #: On the worker's own clock, which starts with its recording.
     now: float
     version: str
-    #: None if the client has this version already.
+    #: None if there is no news.
     timeline: Timeline | None = None
     status: Status | None = None
 

@@ -152,6 +152,7 @@ def complete(text: str) -> list[str]:
     before = [each for each in before[1:] if each]
     parser = _parsers().get(before[0].lower() if before else "")
     matches = [each for each in parser.keywords() if each.startswith(word)] if parser else []
-    if not matches or before[-1:] in (["-o"], ["--output"]):
+    wants_file = before[:1] in (["save"], ["open"], ["export"]) and not word.startswith("-")
+    if not matches or wants_file or before[-1:] in (["-o"], ["--output"], ["--dask"]):
         raise TryNext
     return matches

@@ -62,7 +62,8 @@ def printable(text: str) -> str:
 
 
 def _wrong(wanted: str, value: Any) -> DecodeError:
-    found = {list: "a list", dict: "an object"}.get(type(value)) or f"{json.dumps(value):.40}"
+    containers: dict[type, str] = {list: "a list", dict: "an object"}
+    found = containers.get(type(value)) or f"{json.dumps(value):.40}"
     return DecodeError(f"expected {wanted}, and found {found}")
 
 

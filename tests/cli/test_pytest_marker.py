@@ -74,7 +74,7 @@ def test_an_unmarked_run_imports_only_the_plugin(write, python):
     source = """
         import sys
         def test_it():
-            assert sorted(name for name in sys.modules if name.startswith("gpunb")) == ["gpunb", "gpunb._pytest"]
+            assert {name for name in sys.modules if name.startswith("gpunb")} == {"gpunb", "gpunb._pytest"}
     """
     result = python(*PYTEST, write("test_it.py", source))
     assert "1 passed" in result.stdout, result.stdout

@@ -12,7 +12,8 @@ import gpunb
 GPUNB = Path(sysconfig.get_path("scripts"), "gpunb")
 SURROUNDINGS = """
     import sys
-    print(sys.argv, sys.path[0], __name__, __file__, __package__, sys.modules["__main__"].__dict__ is globals())
+    print(sys.argv, sys.path[0], __name__, __file__, __package__)
+    print(sys.modules["__main__"].__dict__ is globals())
     print([name for name in ("numpy", "IPython", "cupy") if name in sys.modules])
 """
 

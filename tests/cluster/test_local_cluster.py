@@ -80,6 +80,13 @@ def test_peaks_are_exact_by_worker_and_by_task_prefix(client):
     assert sorted(max(b.high for b in panel.buckets) for panel in timeline.devices) == [30 * MiB, 75 * MiB]
 
 
+def test_an_idle_cluster_has_no_news_and_a_spike_outside_any_task_is_some(client):
+    feed = clients.feed(client, restart=False)
+    eventually(lambda: feed.poll() == (time.sleep(2) or feed.poll()))
+    client.run(lambda: np.empty(2 * MiB, "u1").size)
+    eventually(lambda: all(max(b.high for b in each.buckets) >= 2 * MiB for each in feed.read().devices))
+
+
 def test_a_task_that_fails_is_counted(client):
     def fail():
         array = np.empty(9 * MiB, "u1")

@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,23 @@ while not os.path.exists('enough') and len(kept) < 2000:
     kept.append(np.empty(MiB, 'u1'))
     time.sleep(0.05)
 os.remove('enough')"""
+DATA = Path(__file__).parents[1] / "recordings" / "data"
+CLUSTER = """from distributed import Client, wait
+import dask.array as da
+client = Client(n_workers=2, threads_per_worker=1, dashboard_address='127.0.0.1:0', silence_logs=50)
+%gpumem watch --dask client"""
+SIMULATED = """from cluster.simulated import SimulatedLink
+from gpunb._cluster import feed, monitor
+from gpunb._record import recorder
+from gpunb._views.timeline.widget import Watch
+def join(count):
+    link.workers = SimulatedLink(count, 4).workers | link.workers
+    for worker in link.workers.values():
+        worker.use(40 << 30, 1 << 30)
+watcher = monitor.Monitor(link := SimulatedLink(0, 4))
+join(3)
+watcher.refresh()
+Watch(feed.ClusterFeed(watcher, recorder.live()))"""
 HOST = ".gpunb-panel[data-device=host]"
 
 
@@ -176,3 +194,45 @@ def test_running_the_cell_again_replaces_its_widget(open_notebook):
     assert notebook.run(2) == "1"
     wait_for_text(notebook, ".gpunb-status", "Live")
     assert notebook.page.locator(".gpunb-watch").count() == 1
+
+
+def run_first(open_notebook, *cells):
+    notebook = open_notebook(cells, height=1300)
+    notebook.run(0)
+    notebook.run(1)
+    return notebook
+
+
+def test_a_saved_recording_answers_the_mouse_even_without_its_kernel(open_notebook):
+    notebook = run_first(open_notebook, f"%gpumem open {DATA / 'version1.gpunb'}")
+    wait_for_text(notebook, ".gpunb-status", "Saved · version1.gpunb")
+    wait_for_text(notebook, ".gpunb-panel[data-device='cuda:0']", "peak 96.0 MiB")
+    notebook.js("await panel.sessionContext.session.kernel.restart()")
+    notebook.page.locator(".gpunb-panel[data-device='cuda:0'] canvas").hover()
+    wait_for_text(notebook, ".gpunb-tip", "cupy (default) used")
+    wait_for_text(notebook, ".gpunb-status", "Saved")
+
+
+def test_workers_are_panels_and_a_dead_one_stays(open_notebook):
+    work = "x = da.random.random((4000, 4000), chunks=2000).persist()\n(x @ x).sum().compute()"
+    notebook = run_first(
+        open_notebook, CLUSTER, work, "os.kill(min(client.run(os.getpid).values()), 9)", "client.close()"
+    )
+    notebook.run(2)
+    wait_for_text(notebook, ".gpunb-tasks", "random")
+    wait_for_text(notebook, ".gpunb-panel[data-device='worker 1 host']", "MiB")
+    notebook.run(3)
+    wait_for_text(notebook, ".gpunb-status", "2 workers, 1 gone")
+    wait_for_text(notebook, ".gpunb-panel", "gone")
+    assert notebook.page.locator(".gpunb-panel").count() == 3
+    notebook.run(4)
+    notebook.page.locator(".gpunb-watch").wait_for(state="detached")
+
+
+def test_panels_fold_as_workers_join(open_notebook):
+    notebook = run_first(open_notebook, SIMULATED, "join(16)")
+    wait_for_text(notebook, ".gpunb-panel", "worker 2 cuda:0")
+    notebook.run(2)
+    wait_for_text(notebook, ".gpunb-panel[data-device='node03 GPUs']", "used 4.0 GiB")
+    names = notebook.page.locator(".gpunb-title b").all_inner_texts()
+    assert names == [f"node0{number} GPUs" for number in range(4)]

@@ -16,6 +16,8 @@ from gpunb._views.style import GREY, color, shorten, size
 MAX_LINES_SHOWN = 10
 MAX_CELLS_SHOWN = 15
 MAX_FAILURES_SHOWN = 5
+#: A line with less than this share of a peak is noise.
+_NEGLIGIBLE = 0.001
 
 
 def describe(recording: Recording) -> Iterator[Part]:
@@ -50,7 +52,8 @@ def describe_usage(recording: Recording) -> Iterator[Part]:
                 for pool in device.pools
             ]
             yield Table(columns, rows)
-        yield from describe_peak(device.peak, [x for x in recording.lines if x.device == device.device])
+        if device.peak > recording.peak() * _NEGLIGIBLE:
+            yield from describe_peak(device.peak, [x for x in recording.lines if x.device == device.device])
 
 
 def _figures(device: DeviceTimeline) -> str:
@@ -64,7 +67,8 @@ def _figures(device: DeviceTimeline) -> str:
 
 def describe_peak(peak: int, lines: Sequence[LineUsage]) -> Iterator[Part]:
     """The lines that were alive at a device's peak."""
-    alive = heapq.nlargest(MAX_LINES_SHOWN, (x for x in lines if x.at_peak), key=lambda x: x.at_peak)
+    largest = heapq.nlargest(MAX_LINES_SHOWN, lines, key=lambda line: line.at_peak)
+    alive = [line for line in largest if line.at_peak > max(min(peak, largest[0].at_peak), 0) * _NEGLIGIBLE]
     if not alive:
         return
     shares = [(line.where, line.at_peak, color(index)) for index, line in enumerate(alive)]

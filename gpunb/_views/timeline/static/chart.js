@@ -190,7 +190,9 @@ class Chart {
     }
     const highs = this.columns.map(({ high }) => high);
     this.#area(this.columns.map(({ used }) => used), highs);
-    this.#fill(this.device.pools[0]?.[1] ?? this.ink, 0.33).fill();
+    // The peak is of all the pools together, so it takes a pool's colour only if there is no other.
+    const { pools } = this.device;
+    (pools.length === 1 ? this.#fill(pools[0][1], 0.33) : this.#fill(this.ink, 0.16)).fill();
     this.pen.beginPath();
     this.#trace(highs);
     this.#fill(this.ink, 0.72).stroke();

@@ -43,7 +43,8 @@ class Panel {
     const entries = device.pools.map(([label, color], pool) =>
       entry(color, "used", device.pools.length > 1 ? `${label} ${formatSize(usedOf(last, pool))}` : label),
     );
-    if (!/(host|RAM)$/.test(device.device) || sumOf(last, cachedOf)) entries.push(entry(device.pools[0]?.[1], "cached", "cached"));
+    const hasCached = device.buckets.some((bucket) => sumOf(bucket, cachedOf));
+    if (hasCached) entries.push(entry(device.pools[0]?.[1], "cached", "cached"));
     entries.push(entry("currentColor", "peak", "peak"));
     if (device.limit) entries.push(entry(ALERT, "limit", `limit ${formatSize(device.limit)}`));
     this.legend.replaceChildren(...entries);

@@ -2,7 +2,7 @@
 
 const DEFAULT_SPAN = 60;
 const MIN_SPAN = 0.002;
-const MAX_TALL_PANELS = 3;
+const MAX_TALL_PANELS = 4;
 const STATE_TEXT = {
   saved: "Saved",
   ended: "Recording has stopped.",
@@ -178,10 +178,10 @@ class View {
     const { devices } = this.store;
     if (devices.length !== this.#panels.size || devices.some(({ device }) => !this.#panels.has(device))) {
       this.#panels = new Map([...this.#panels].filter(([name]) => devices.some(({ device }) => device === name)));
-      this.root.classList.toggle("gpunb-many", devices.length > MAX_TALL_PANELS && Boolean(this.store.title));
       devices.filter(({ device }) => !this.#panels.has(device)).forEach(({ device }) => this.#addPanel(device));
       this.body.replaceChildren(...devices.map(({ device }) => this.#panels.get(device).root));
     }
+    this.root.classList.toggle("gpunb-many", devices.filter(({ peak }) => peak).length > MAX_TALL_PANELS);
     let tip = null;
     for (const device of devices) {
       const panel = this.#panels.get(device.device);

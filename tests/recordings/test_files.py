@@ -1,0 +1,211 @@
+"""Saving, loading, and what is refused."""
+
+import dataclasses
+import json
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from recordings.mutations import mutate, read_and_show
+from support.figures import MiB
+
+import gpunb
+from gpunb._reports import codec
+from gpunb._reports.recording import layout, reader
+from gpunb._reports.timeline import Bucket, Sample, thinned
+
+VERSION_1 = Path(__file__).parent / "data" / "version1.gpunb"
+
+
+def records():
+    return [json.loads(line) for line in VERSION_1.read_text().splitlines()]
+
+
+def joined(lines):
+    return "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
+
+
+def load(tmp_path, data):
+    (tmp_path / VERSION_1.name).write_bytes(data)
+    return gpunb.load(tmp_path / VERSION_1.name)
+
+
+def test_a_version_1_file_opens_for_ever():
+    """Neither the file nor these figures may change."""
+    recording = gpunb.load(VERSION_1)
+    assert (recording.peak("cuda:0"), recording.bound("cuda:0")) == (96 * MiB, "exact")
+    assert recording.peak("cuda:1") == 0
+    assert [(cell.execution_count, cell.rise("cuda:0"), cell.net("cuda:0")) for cell in recording.cells] == [
+        (2, 32 * MiB, 32 * MiB),
+        (3, 64 * MiB, 0),
+        (4, 0, 0),
+        (5, 0, 0),
+    ]
+    assert [(line.where, line.at_peak) for line in recording.lines[:2]] == [
+        ("In[3] line 2", 64 * MiB),
+        ("In[2] line 1", 32 * MiB),
+    ]
+    (report,) = recording.out_of_memory
+    assert (report.cause, report.requested, report.holders[0].name) == ("limit", 200 * MiB, "weights")
+    assert read_and_show(VERSION_1.read_bytes(), plot=True)
+
+
+def test_no_field_of_version_1_has_been_dropped_or_renamed(tmp_path):
+    def assert_within(old, new):
+        if isinstance(old, dict | list):
+            for key in old if isinstance(old, dict) else range(len(old)):
+                assert_within(old[key], new[key])
+        else:
+            assert old == new
+
+    gpunb.load(VERSION_1).export(tmp_path / "again.gpunb")
+    again = [json.loads(line) for line in (tmp_path / "again.gpunb").read_text().splitlines()]
+    assert_within(records()[1:], again[1:])
+
+
+def test_every_field_that_is_saved_can_be_read_back():
+    """A field of a type that the codec lacks fails here, even if no other test fills it."""
+    seen, kinds = set(), [*layout.RECORDS.values()]
+    while kinds:
+        if (kind := kinds.pop()) not in seen:
+            seen.add(kind)
+            kinds += getattr(kind, "__args__", ())
+            if dataclasses.is_dataclass(kind):
+                assert len(codec._fields(kind)) == len(codec._names(kind))
+                kinds += codec.typing.get_type_hints(kind).values()
+    assert len(seen) > 20
+
+
+def test_what_a_script_saves_is_what_it_loads(recording, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    kept = np.empty(3 * MiB, "u1")
+    np.empty(20 * MiB, "u1")
+    gpunb.stop()
+    name = """~/it's a "run" é.gpunb"""
+    saved, loaded = gpunb.save(name), gpunb.load(name)
+    assert os.listdir(tmp_path) == [name[2:]]
+    assert dataclasses.replace(loaded.timeline, title="", is_saved=False) == saved.timeline
+    assert (loaded.peak(), loaded.peak("CPU"), loaded.bound()) == (23 * MiB, 23 * MiB, "exact")
+    assert [(line.source, line.at_peak) for line in loaded.lines] == [
+        ('np.empty(20 * MiB, "u1")', 20 * MiB),
+        ('kept = np.empty(3 * MiB, "u1")', kept.nbytes),
+    ]
+
+
+def test_a_save_that_fails_leaves_the_old_file_and_no_litter(recording, tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    (path := tmp_path / "run.gpunb").write_text("old")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match=r"No space left.*run\.gpunb"):
+        gpunb.save(path)
+    assert (path.read_text(), os.listdir(tmp_path)) == ("old", ["run.gpunb"])
+
+
+def test_saving_keeps_a_link_and_a_files_mode(recording, tmp_path):
+    (target := tmp_path / "target.gpunb").touch(0o600)
+    (link := tmp_path / "link.gpunb").symlink_to(target)
+    gpunb.save(link)
+    assert (link.is_symlink(), target.stat().st_mode & 0o777) == (True, 0o600)
+    assert gpunb.load(target).is_complete
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("missing/run.gpunb", r"No such file.*missing/run\.gpunb"),
+        (".", "Is a directory"),
+        ("a.py", "not a .py"),
+    ],
+)
+def test_a_bad_place_to_save_is_named(recording, tmp_path, name, message):
+    with pytest.raises((OSError, ValueError), match=message):
+        gpunb.save(tmp_path / name)
+
+
+def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
+    data = VERSION_1.read_bytes()
+    line_ends = [index + 1 for index, byte in enumerate(data[:-1]) if byte == ord("\n")]
+    for length in [*range(1, 150), *range(150, len(data) - 2, 97), *line_ends]:
+        with pytest.raises(gpunb.RecordingError, match="is truncated"):
+            load(tmp_path, data[:length])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda data: b"", "is empty"),
+        (lambda data: b'{"cells": []}\n', "neither a gpunb recording nor a PyTorch"),
+        (lambda data: b"\x1f\x8b\x08" + data, "compressed with gzip"),
+        (lambda data: data.replace(b'"version":1', b'"version":2'), "newer gpunb, in version 2"),
+        (
+            lambda data: data.replace(b'"now":', b'"now":"soon","then":'),
+            r"damaged at line \d+: `now`: expected",
+        ),
+        (lambda data: data.replace(b'{"type":"end"}', b"[" * 100_000), "nested too deeply"),
+        (lambda data: data.replace(b'{"type":"end"}', b" " * (17 << 20)), "passes the limit of 16 MiB"),
+        (lambda data: data + data, "damaged at line"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, change, cause):
+    with pytest.raises(gpunb.RecordingError, match=f"version1.gpunb' .*{cause}"):
+        load(tmp_path, change(VERSION_1.read_bytes()))
+
+
+def test_an_oversized_file_or_a_pipe_is_refused_unread(tmp_path):
+    (path := tmp_path / "vast.gpunb").write_bytes(VERSION_1.read_bytes())
+    os.truncate(path, 2 << 30)
+    with pytest.raises(gpunb.RecordingError, match="too large: 2,048 MiB"):
+        gpunb.load(path)
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(gpunb.RecordingError, match="not a regular file"):
+        gpunb.load(tmp_path / "pipe")
+
+
+def test_windows_line_ends_a_bom_and_later_additions_change_nothing(tmp_path):
+    expected = load(tmp_path, data := VERSION_1.read_bytes())
+    assert load(tmp_path, b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n") + b"\r\n") == expected
+    assert load(tmp_path, data.rstrip()) == expected
+    header, *rest = [record | {"added": [1]} for record in records()]
+    assert load(tmp_path, joined([header, {"type": "added"}, *rest])) == expected
+
+
+def test_a_vast_history_is_thinned_with_its_peak_kept(tmp_path):
+    header, device, *rest = records()
+    device["buckets"] = [[n, n + 0.5, 9 if n == 77 else 1, [[0, 1, 1, 0]]] for n in range(30_000)]
+    timeline = load(tmp_path, joined([header, device, *rest])).timeline
+    assert timeline.merged
+    assert len(timeline.devices[0].buckets) <= reader.MAX_BUCKETS
+    assert max(bucket.high for bucket in timeline.devices[0].buckets) == 9
+
+
+@given(st.lists(st.integers(0, 99), min_size=1, max_size=80), st.integers(2, 20))
+def test_thinning_keeps_every_level_under_a_bucket(levels, most):
+    buckets = [Bucket(n, n + 0.5, level, (Sample(level, level, level, 0),)) for n, level in enumerate(levels)]
+    thin = thinned(buckets, most)
+    assert len(thin) <= most
+    assert thin[-1] == buckets[-1]
+    spans = [levels[int(bucket.start) : int(bucket.end) + 1] for bucket in thin]
+    assert [level for span in spans for level in span] == levels
+    assert [bucket.pools[0][:3] for bucket in thin] == [(min(s), max(s), s[-1]) for s in spans]
+
+
+@settings(max_examples=250)
+@given(st.integers())
+def test_any_change_to_its_values_gives_a_recording_or_a_clear_error(seed):
+    read_and_show(joined(mutate(records(), random.Random(seed))), plot=seed % 25 == 1)
+
+
+@settings(max_examples=200)
+@given(st.data())
+def test_any_change_to_its_bytes_gives_a_recording_or_a_clear_error(data):
+    whole = VERSION_1.read_bytes()
+    start = data.draw(st.integers(0, len(whole)))
+    read_and_show(
+        whole[:start] + data.draw(st.binary(max_size=4)) + whole[start + data.draw(st.integers(0, 9)) :]
+    )
