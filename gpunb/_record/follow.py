@@ -18,15 +18,16 @@ from gpunb._record.capture import capture, whole_lines
 from gpunb._record.feed import RecorderFeed
 from gpunb._record.recorder import Recorder
 from gpunb._reports.holders import OutOfMemory
-from gpunb._reports.recording import layout
+from gpunb._reports.recording import layout, reader
 from gpunb._reports.recording.files import PathLike, replacing, resolve
 from gpunb._reports.recording.report import Recording
 
 TICK_SECONDS = 0.2
 #: The file is not rewritten before it has grown by this much.
 SLACK_BYTES = 4 << 20
-#: The whole recording's lines are costly to read, so they get at most this share of the time.
-_LINES_TIME_SHARE = 0.03
+#: The whole recording's lines are costly to read, so they get this share of the time, unless that would
+#: leave them so old that a crash loses more than a second of them.
+_LINES_TIME_SHARE, _MAX_LINES_PAUSE_SECONDS = 0.03, 0.5
 #: Whoever gives one of these wants an export, or has left out the name before a script's.
 _OTHER_SUFFIXES = (".csv", ".html", ".ipynb", ".pdf", ".png", ".py", ".svg")
 
@@ -44,24 +45,15 @@ def save(recording: Recorder, path: PathLike, follow: bool, title: str = "") -> 
         raise RuntimeError("recording has stopped, so there is nothing to follow")
     if target in _followers:
         _followers[target].abandon()
-    elif follow:
-        _set_aside_if_unfinished(target)
+    elif follow and target.is_file() and reader.is_unfinished(target):
+        # After a crash the first thing that people do is to run the notebook again.
+        target.replace(target.with_stem(f"{target.stem}.previous"))
     saved = capture(recording, title)
     if follow:
         _followers[target] = _Follower(recording, target, title)
     else:
         layout.write(saved, target)
     return saved
-
-
-def _set_aside_if_unfinished(target: Path) -> None:
-    """After a crash the first thing that people do is to run the notebook again."""
-    with contextlib.suppress(OSError):
-        if target.is_file():
-            with target.open("rb") as file:
-                header = file.readline(1 << 16)
-            if layout.FORMAT.encode() in header and b'"followed":true' in header:
-                target.replace(target.with_name(f"{target.stem}.previous{target.suffix}"))
 
 
 class _Cursor:
@@ -88,7 +80,8 @@ class _Cursor:
         if version != self._lines_version and (started := time.monotonic()) >= self._lines_due:
             self._lines_version, cost = version, time.thread_time()
             yield layout.Lines(whole_lines(recording))
-            self._lines_due = started + (time.thread_time() - cost) / _LINES_TIME_SHARE
+            pause = (time.thread_time() - cost) / _LINES_TIME_SHARE
+            self._lines_due = started + min(pause, _MAX_LINES_PAUSE_SECONDS)
         if not has_changed and is_waiting_for_a_cell:
             return
         timeline = self._feed.read(self._until)

@@ -22,8 +22,8 @@ _Decoder = Callable[[Any, int], Any]
 _MAX_INTEGER = 2**63
 _MAX_SECONDS = 1e11
 _DEVICE = re.compile(r"cuda:[0-9]{1,4}|host|pinned")
-#: Control codes would drive a terminal, overrides would reorder a line, and surrogates cannot be printed.
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+#: Control codes would drive a terminal, overrides would reorder a line, and the rest are no characters.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 class DecodeError(ValueError):
@@ -44,7 +44,7 @@ def _names(kind: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(kind) if not field.name.startswith("_")]
 
 
-def parse(text: str | bytes) -> Any:
+def parse(text: str) -> Any:
     try:
         return json.loads(text)
     except RecursionError:

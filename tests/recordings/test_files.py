@@ -15,7 +15,7 @@ from support.figures import MiB
 
 import gpunb
 from gpunb._reports import codec
-from gpunb._reports.recording import layout, reader
+from gpunb._reports.recording import contents, layout
 from gpunb._reports.timeline import Bucket, Sample, thinned
 
 VERSION_1 = Path(__file__).parent / "data" / "version1.gpunb"
@@ -120,12 +120,13 @@ def test_saving_keeps_a_link_and_a_files_mode(recording, tmp_path):
     [
         ("missing/run.gpunb", r"No such file.*missing/run\.gpunb"),
         (".", "Is a directory"),
+        ("new/", "names a folder"),
         ("a.py", "not a .py"),
     ],
 )
 def test_a_bad_place_to_save_is_named(recording, tmp_path, name, message):
     with pytest.raises((OSError, ValueError), match=message):
-        gpunb.save(tmp_path / name)
+        gpunb.save(f"{tmp_path}/{name}")
 
 
 def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
@@ -147,8 +148,11 @@ def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
             lambda data: data.replace(b'"now":', b'"now":"soon","then":'),
             r"damaged at line \d+: `now`: expected",
         ),
-        (lambda data: data.replace(b'{"type":"end"}', b"[" * 100_000), "nested too deeply"),
-        (lambda data: data.replace(b'{"type":"end"}', b" " * (17 << 20)), "passes the limit of 16 MiB"),
+        (lambda data: data.replace(b'{"type":"clock"', b"[" * 100_000), "nested too deeply"),
+        (lambda data: data.replace(b'{"type":"clock"', b" " * (17 << 20)), "passes the limit of 16 MiB"),
+        (lambda data: data.decode().encode("utf-16"), "it is in UTF-16"),
+        (lambda data: data.replace(b'"origin":', b"", 1), "damaged at line 1: it is not valid JSON"),
+        (lambda data: data.replace(b'"now":', b"")[:-9], "is truncated"),  # seen before any record is read
         (lambda data: data + data, "damaged at line"),
     ],
 )
@@ -167,10 +171,11 @@ def test_an_oversized_file_or_a_pipe_is_refused_unread(tmp_path):
         gpunb.load(tmp_path / "pipe")
 
 
-def test_windows_line_ends_a_bom_and_later_additions_change_nothing(tmp_path):
+def test_line_ends_blank_lines_a_bom_and_later_additions_change_nothing(tmp_path):
     expected = load(tmp_path, data := VERSION_1.read_bytes())
     assert load(tmp_path, b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n") + b"\r\n") == expected
     assert load(tmp_path, data.rstrip()) == expected
+    assert load(tmp_path, b"\r \r" + data.replace(b"\n", b"\r\r")) == expected
     header, *rest = [record | {"added": [1]} for record in records()]
     assert load(tmp_path, joined([header, {"type": "added"}, *rest])) == expected
 
@@ -180,7 +185,7 @@ def test_a_vast_history_is_thinned_with_its_peak_kept(tmp_path):
     device["buckets"] = [[n, n + 0.5, 9 if n == 77 else 1, [[0, 1, 1, 0]]] for n in range(30_000)]
     timeline = load(tmp_path, joined([header, device, *rest])).timeline
     assert timeline.merged
-    assert len(timeline.devices[0].buckets) <= reader.MAX_BUCKETS
+    assert len(timeline.devices[0].buckets) <= contents.MAX_BUCKETS
     assert max(bucket.high for bucket in timeline.devices[0].buckets) == 9
 
 

@@ -1,6 +1,7 @@
 """A file that is kept up to date."""
 
 import os
+import resource
 import signal
 import time
 
@@ -53,6 +54,14 @@ def test_it_may_end_in_mid_line(recording, tmp_path):
         assert gpunb.load(tmp_path / "cut.gpunb").peak() in (0, 7 * MiB)
 
 
+def test_the_lines_keep_up_however_costly_they_are_to_read(recording, tmp_path, monkeypatch):
+    monkeypatch.setattr(follow, "_LINES_TIME_SHARE", 1e-12)
+    gpunb.save(path := tmp_path / "run.gpunb", follow=True)
+    np.empty(7 * MiB, "u1")
+    eventually(lambda: gpunb.load(path).lines)
+    assert gpunb.load(path).lines[0].at_peak == 7 * MiB
+
+
 def test_it_is_rewritten_as_it_grows_and_loses_nothing(recording, tmp_path, monkeypatch):
     monkeypatch.setattr(follow, "SLACK_BYTES", 0)
     monkeypatch.setattr(follow, "TICK_SECONDS", 0.01)
@@ -83,8 +92,6 @@ def test_stopping_or_saving_over_it_completes_it(recording, tmp_path, monkeypatc
 
 
 def test_a_full_disk_gives_one_warning_and_the_file_still_opens(isolated, tmp_path):
-    import resource
-
     gpunb.save(path := tmp_path / "run.gpunb", follow=True)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     before = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -8,13 +8,16 @@ import random
 import struct
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from recordings.mutations import mutate, read_and_show
 
 import gpunb
+from gpunb._reports.recording import layout
 from gpunb._reports.recording.replay import replay
 
 HERE = Path(__file__).parent
@@ -118,10 +121,10 @@ def test_a_real_one_opens_without_pytorch():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("max_entries", "stacks"), [(100_000, "python"), (40, "python")])
-def test_a_fresh_one_agrees_with_pytorchs_counters(tmp_path, max_entries, stacks):
-    pytest.importorskip("torch")
-    job = [sys.executable, HERE / "snapshot_job.py", tmp_path / "fresh", str(max_entries), stacks]
+@pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
+@pytest.mark.parametrize("max_entries", [100_000, 40])
+def test_a_fresh_one_agrees_with_pytorchs_counters(tmp_path, max_entries):
+    job = [sys.executable, HERE / "snapshot_job.py", tmp_path / "fresh", str(max_entries), "python"]
     subprocess.run(job, check=True)
     assert_agrees_with_pytorch(tmp_path / "fresh")
 
@@ -167,10 +170,6 @@ def test_an_oversized_one_is_refused_unread(tmp_path):
 @settings(max_examples=300)
 @given(st.integers())
 def test_any_change_to_its_values_gives_a_recording_or_a_clear_error(seed):
-    from recordings.mutations import mutate, read_and_show
-
-    from gpunb._reports.recording import layout
-
     snapshot = mutate(history([5, 6, 0, 7, -1, 8])[0], random.Random(seed))
     try:
         recording = replay(snapshot, 0.0)

@@ -16,6 +16,8 @@ def resolve(path: PathLike) -> Path:
     """Absolute, so that a later ``chdir`` does not move it."""
     if not os.fspath(path):
         raise ValueError("the file's name is empty")
+    if os.fspath(path).endswith(os.sep):
+        raise ValueError(f"{os.fspath(path)!r} names a folder, and a file's name is needed")
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 

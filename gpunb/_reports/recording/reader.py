@@ -2,42 +2,41 @@
 
 import codecs
 import dataclasses
-import itertools
+import io
 import os
 import re
 import stat
-from collections import deque
-from typing import Any, BinaryIO
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, TextIO
 
 from gpunb._reports import codec
 from gpunb._reports.codec import DecodeError
-from gpunb._reports.devices import display_order
-from gpunb._reports.holders import OutOfMemory
-from gpunb._reports.profile import LineUsage
 from gpunb._reports.recording import snapshot
+from gpunb._reports.recording.contents import TRUNCATED, Contents
 from gpunb._reports.recording.errors import RecordingError
 from gpunb._reports.recording.files import PathLike, resolve
-from gpunb._reports.recording.layout import FORMAT, RECORDS, VERSION, Clock, End, Header, Lines
+from gpunb._reports.recording.layout import FORMAT, VERSION, Header
 from gpunb._reports.recording.report import Recording
-from gpunb._reports.timeline import Band, Bucket, DeviceTimeline, Failure, Timeline, splice, thinned
 
 MAX_FILE_BYTES = 1 << 30
-MAX_LINE_BYTES = 16 << 20
-MAX_DEVICES = 256
-MAX_POOLS = 256
-#: Past these, buckets merge and the oldest of the rest are dropped.
-MAX_BUCKETS = 10_000
-MAX_CELLS = 20_000
-MAX_FAILURES = 1000
+MAX_LINE_LENGTH = 16 << 20
 
-_MAX_HEADER_BYTES = 1 << 16
-_HEADER_START = b'{"format":"%s"' % FORMAT.encode()
+#: The header lies within this much of a file's start, and the `end` record within this much of its end.
+_EDGE_BYTES = 1 << 16
+_HEADER_START = f'{{"format":"{FORMAT}"'
+_END = re.compile(rb'"type"\s*:\s*"end"')
 _PICKLE_START = re.compile(rb"\x80[\x02-\x05]")
+_FOREIGN = "is neither a gpunb recording nor a PyTorch memory snapshot"
 _OTHER_FORMATS = {
     b"\x1f\x8b": "it is compressed with gzip, so unpack it first",
     b"PK\x03\x04": "it is a zip archive, as `torch.save` writes",
     b"\x89PNG": "it is a picture",
     b"<!doctype html>": "it is a web page, so open it in a browser",
+    b'{"traceEvents"': "it is a trace, so open it in Perfetto",
+    b"version https://git-lfs": "it is a Git LFS pointer, so run `git lfs pull`",
+    codecs.BOM_UTF16_LE: "it is in UTF-16, and a recording is in UTF-8",
+    codecs.BOM_UTF16_BE: "it is in UTF-16, and a recording is in UTF-8",
 }
 
 
@@ -48,154 +47,85 @@ def load(path: PathLike) -> Recording:
         if not stat.S_ISREG(target.stat().st_mode) and not target.is_dir():
             raise RecordingError("is not a regular file")
         with target.open("rb") as file:
-            is_pickle = _PICKLE_START.match(file.peek(2))
-            if not is_pickle and (size := os.fstat(file.fileno()).st_size) > MAX_FILE_BYTES:
-                raise RecordingError(f"is too large: {size >> 20:,} MiB, and the limit is 1 GiB")
-            recording = read(snapshot.convert(file) if is_pickle else file)
+            recording = read(snapshot.convert(file) if _PICKLE_START.match(file.peek(2)) else file)
     except RecordingError as error:
         raise RecordingError(f"{os.fspath(path)!r} {error}") from None
     title = recording.timeline.title or codec.printable(target.name)
     return dataclasses.replace(recording, timeline=dataclasses.replace(recording.timeline, title=title))
 
 
+def is_unfinished(path: Path) -> bool:
+    """Whether it is a recording that is being followed, or was when its process died."""
+    try:
+        with path.open("rb") as file:
+            return _read_header(file.read(_EDGE_BYTES)).followed
+    except (OSError, RecordingError):
+        return False
+
+
 def read(file: BinaryIO) -> Recording:
-    """An error's message follows the file's name."""
-    contents = _Contents(_read_header(file.readline(_MAX_HEADER_BYTES).removeprefix(codecs.BOM_UTF8)))
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), start=2):
-        if len(line) > MAX_LINE_BYTES:
-            raise RecordingError(f"is too large: line {number:,} passes the limit of 16 MiB")
-        try:
-            if not line.isspace():
+    """Closes the file. An error's message follows the file's name."""
+    header = _read_header(file.read(_EDGE_BYTES))
+    if (size := file.seek(0, os.SEEK_END)) > MAX_FILE_BYTES:
+        raise RecordingError(f"is too large: {size >> 20:,} MiB, and the limit is 1 GiB")
+    # Reading up to the place where a large file was cut would take a while.
+    file.seek(max(size - _EDGE_BYTES, 0))
+    if not header.followed and not _END.search(file.read(_EDGE_BYTES)):
+        raise RecordingError(TRUNCATED)
+    file.seek(0)
+    contents = Contents(header)
+    with _as_text(file) as text:
+        lines = _numbered_lines(text)
+        next(lines)  # the header
+        for number, line in lines:
+            try:
                 contents.add(codec.parse(line))
-        except DecodeError as error:
-            if line.endswith(b"\n"):
-                raise RecordingError(f"is damaged at line {number:,}: {error}") from None
-            break  # the writer stopped in mid-line
+            except DecodeError as error:
+                if line.endswith("\n"):
+                    raise RecordingError(f"is damaged at line {number:,}: {error}") from None
+                break  # the writer stopped in mid-line
     return contents.recording()
 
 
-def _read_header(line: bytes) -> Header:
+def _as_text(file: BinaryIO) -> TextIO:
+    return io.TextIOWrapper(file, "utf-8-sig", errors="replace")
+
+
+def _numbered_lines(text: TextIO) -> Iterator[tuple[int, str]]:
+    """Those that are not blank."""
+    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH + 1), ""), start=1):
+        if len(line) > MAX_LINE_LENGTH:
+            raise RecordingError(f"is too large: line {number:,} passes the limit of 16 MiB")
+        if not line.isspace():
+            yield number, line
+
+
+def _read_header(start: bytes) -> Header:
+    for signature, what in _OTHER_FORMATS.items():
+        if start.startswith(signature):
+            raise RecordingError(f"{_FOREIGN}: {what}")
+    number, line = next(_numbered_lines(_as_text(io.BytesIO(start))), (0, ""))
     if not line:
         raise RecordingError("is empty")
     try:
-        fields = codec.parse(line)
+        return _decode_header(codec.parse(line))
     except DecodeError as error:
-        if line.startswith(_HEADER_START) and line.endswith(b"\n"):
-            raise RecordingError(f"is damaged at line 1: {error}") from None
-        if _HEADER_START.startswith(line[: len(_HEADER_START)]):
+        if not line.endswith("\n") and _HEADER_START.startswith(line[: len(_HEADER_START)]):
             raise RecordingError("is truncated: it ends in its first line") from None
-        fields = None
+        problem = f"is damaged at line {number}: {error}" if f'"{FORMAT}"' in line else _FOREIGN
+        raise RecordingError(problem) from None
+
+
+def _decode_header(fields: object) -> Header:
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
-        hint = next((f": {what}" for start, what in _OTHER_FORMATS.items() if line.startswith(start)), "")
-        raise RecordingError(f"is neither a gpunb recording nor a PyTorch memory snapshot{hint}")
+        raise RecordingError(_FOREIGN)
     version = fields.get("version")
     if type(version) is int and version > VERSION:
         raise RecordingError(
             f"was written by a newer gpunb, in version {version!s:.20} of the format, and this one reads"
             f" up to version {VERSION}: upgrade gpunb"
         )
-    try:
-        header = codec.decode(Header, fields)
-        _require(header.version > 0, "`version` is not a version")
-    except DecodeError as error:
-        raise RecordingError(f"is damaged at line 1: {error}") from None
+    header = codec.decode(Header, fields)
+    if header.version < 1:
+        raise DecodeError("`version` is not a version")
     return header
-
-
-def _require(condition: object, otherwise: str) -> None:
-    if not condition:
-        raise DecodeError(otherwise)
-
-
-class _Contents:
-    """Merges records, of which later ones replace earlier ones."""
-
-    def __init__(self, header: Header) -> None:
-        self._header = header
-        self._devices: dict[str, DeviceTimeline] = {}
-        self._buckets: dict[str, list[Bucket]] = {}
-        self._bands: dict[float, Band] = {}
-        self._failures: dict[tuple[float, str], Failure] = {}
-        self._reports: deque[OutOfMemory] = deque(maxlen=MAX_FAILURES)
-        self._lines: tuple[LineUsage, ...] = ()
-        self._clock: Clock | None = None
-        self._dropped_cells = 0
-        self._has_merged = self._has_ended = False
-
-    def add(self, fields: Any) -> None:
-        _require(isinstance(fields, dict) and isinstance(fields.get("type"), str), "it has no `type`")
-        _require(not self._has_ended, "it comes after the recording's end")
-        if fields["type"] not in RECORDS:
-            return  # from a later gpunb
-        record: object = codec.decode(RECORDS[fields["type"]], fields)
-        match record:
-            case DeviceTimeline():
-                self._add_device(record)
-            case Band():
-                _require(0 <= record.start <= (record.end or record.start), "a cell ends before it starts")
-                self._bands[record.start] = record
-                self._dropped_cells += _keep_newest(self._bands, MAX_CELLS)
-            case Failure():
-                self._failures[record.time, record.device] = record
-                _keep_newest(self._failures, MAX_FAILURES)
-            case OutOfMemory():
-                self._reports.append(record)
-            case Lines():
-                self._lines = record.lines
-            case Clock():
-                self._clock = record
-            case End():
-                self._has_ended = True
-
-    def _add_device(self, device: DeviceTimeline) -> None:
-        known = self._devices.get(device.device, device)
-        self._devices[device.device] = device
-        _require(len(self._devices) <= MAX_DEVICES, f"it passes the limit of {MAX_DEVICES} devices")
-        _require(len(device.pools) <= MAX_POOLS, f"it passes the limit of {MAX_POOLS} pools on a device")
-        _require(len(device.pools) >= len(known.pools), "a device has lost a pool")
-        sizes = (device.peak, device.capacity, *(pool.limit for pool in device.pools))
-        _require(min(size or 0 for size in sizes) >= 0, "a size is negative")
-        for bucket in device.buckets:
-            _require(0 <= bucket.start <= bucket.end, "a bucket ends before it starts")
-            _require(len(bucket.pools) <= len(device.pools), "a bucket has more pools than its device")
-        is_ordered = all(a.start <= b.start for a, b in itertools.pairwise(device.buckets))
-        _require(is_ordered, "its buckets are out of order")
-        history = self._buckets.setdefault(device.device, [])
-        splice(history, device.buckets)
-        if len(history) > MAX_BUCKETS:
-            history[:], self._has_merged = thinned(history, MAX_BUCKETS * 3 // 4), True
-
-    def recording(self) -> Recording:
-        if not self._has_ended and not (self._header.followed and self._clock):
-            raise RecordingError("is truncated: its last line is missing, as after a copy that was cut short")
-        if not self._clock or not self._devices:
-            raise RecordingError(f"is damaged: it has no `{'device' if self._clock else 'clock'}` record")
-        devices = tuple(
-            dataclasses.replace(self._devices[name], buckets=tuple(self._buckets[name]))
-            for name in sorted(self._devices, key=display_order)
-        )
-        bands = tuple(sorted(self._bands.values(), key=lambda band: band.start))
-        # A followed file may end between its records and the clock that goes with them.
-        now = max(self._clock.now, 0.0, *(band.end or band.start for band in bands))
-        timeline = Timeline(
-            self._header.origin,
-            now,
-            devices,
-            bands,
-            tuple(self._failures.values()),
-            self._clock.merged or self._has_merged,
-            title=self._header.title,
-            is_saved=True,
-        )
-        dropped = self._clock.dropped_cells + self._dropped_cells
-        return Recording(
-            timeline, self._lines, tuple(self._reports), self._has_ended, dropped, self._header.notes
-        )
-
-
-def _keep_newest(items: dict[Any, Any], most: int) -> int:
-    """Drops the oldest quarter when there are too many, and says how many that was."""
-    oldest = list(itertools.islice(items, most // 4)) if len(items) > most else []
-    for key in oldest:
-        del items[key]
-    return len(oldest)

@@ -1,7 +1,9 @@
 """Everything that was recorded, detached from the process that recorded it."""
 
+import contextlib
 import os
 import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,10 @@ from gpunb._reports.timeline import DeviceTimeline, Timeline
 
 #: The most lines that a recording keeps for the whole of it.
 MAX_LINES = 1000
+
+#: Keeps the arrays that draw a recording out of this process's own. Set when that starts, as views may not
+#: import the recorder.
+unrecorded: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 
 @dataclass(frozen=True, repr=False)

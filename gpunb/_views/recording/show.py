@@ -1,11 +1,11 @@
 """A recording in the views that were made for a live timeline."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from gpunb._reports.recording import report
 from gpunb._reports.recording.files import PathLike
 from gpunb._reports.recording.report import Recording
 from gpunb._reports.timeline import MAX_BANDS_DRAWN, Timeline
@@ -37,7 +37,7 @@ class SavedFeed:
         return lambda: None
 
     def unrecorded(self) -> AbstractContextManager[None]:
-        return contextlib.nullcontext()
+        return report.unrecorded()
 
 
 def watch(recording: Recording) -> Any:

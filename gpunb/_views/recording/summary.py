@@ -93,6 +93,8 @@ def _source(place: Place) -> str:
 
 def _describe_cells(cells: Cells) -> Iterator[Part]:
     needy = heapq.nlargest(MAX_CELLS_SHOWN, range(len(cells)), key=lambda index: cells[index].rise())
+    if len(cells) > MAX_CELLS_SHOWN:
+        needy = [index for index in needy if cells[index].rise()]
     if needy:
         detail = f"the {len(needy)} of {len(cells):,} that rose most" if len(cells) > len(needy) else ""
         yield Heading("cells", detail)
