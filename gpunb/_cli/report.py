@@ -29,5 +29,7 @@ def main(arguments: argparse.Namespace) -> int:
             if resolve(output) == resolve(arguments.file):
                 raise CommandError(f"{output!r} is the file being read; choose another name")
             recording.export(output)
-    print("\n".join(f"Wrote {output}" for output in arguments.output) or recording, flush=True)
+            print(f"Wrote {output}")
+    if not arguments.output:
+        print(recording, flush=True)
     return 0

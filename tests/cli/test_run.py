@@ -46,6 +46,20 @@ def test_it_ends_as_python_would(write, python, source):
     assert (recorded.returncode, recorded.stderr) == (plain.returncode, plain.stderr)
 
 
+def test_an_interrupt_ends_it_by_the_signal_after_the_summary_and_the_programs_files(write, python, tmp_path):
+    write("job.py", "log = open('log', 'w')\nlog.write('buffered')\nraise KeyboardInterrupt")
+    result = python(GPUNB, "run", "-o", "run.gpunb", "job.py")
+    assert (result.returncode, "Saved to run.gpunb" in result.stderr) == (-signal.SIGINT, True)
+    assert (tmp_path / "log").read_text() == "buffered"
+
+
+def test_a_vast_command_line_still_gives_a_recording_that_opens(write, python, tmp_path):
+    write("job.py", "import sys; sys.exit(len(sys.argv) != 10_001)")
+    pictures = [f"{number}.png" for number in range(10_000)]
+    assert python(GPUNB, "run", "-q", "-o", "run.gpunb", "job.py", *pictures).returncode == 0
+    assert gpunb.load(tmp_path / "run.gpunb").timeline.title.startswith("job.py 0.png 1.png")
+
+
 def test_it_records_threads_that_outlive_the_script_and_leaves_children_alone(write, python, tmp_path):
     source = """
         import multiprocessing, os, sys, threading, time
@@ -119,7 +133,8 @@ def test_report_writes_each_format(python, tmp_path):
         (["run"], "name a script"),
         (["run", "nothing.py"], "No such file"),
         (["run", "python", "job.py"], "leave out `python`"),
-        (["run", "-o", "job.py", "job.py"], "not a .py file"),
+        (["run", "-o", "job.py", "-m", "job"], "not a .py file"),
+        (["run", "-o", "./job.py", "job.py"], "is the script"),
         (["run", "-o", "nowhere/run.gpunb", "job.py"], "No such file"),
         (["report", "job.py"], "neither a gpunb recording"),
     ],

@@ -1,0 +1,83 @@
+"""Runs a script or a module in this process, as ``python`` would."""
+
+import builtins
+import contextlib
+import importlib.machinery
+import os
+import pkgutil
+import runpy
+import sys
+import types
+from collections.abc import Callable
+
+from gpunb._cli.errors import CommandError, as_command_error
+
+Program = Callable[[], object]
+
+
+def module(name: str) -> Program:
+    _put_first_on_path(os.getcwd())
+    # What `python -m` itself calls. The public `run_module` takes the module away when it fails.
+    return lambda: runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+
+
+def script(name: str) -> Program:
+    path = os.path.abspath(os.path.expanduser(name))
+    if name in ("python", "python3") and not os.path.exists(path):
+        raise CommandError(f"leave out `{name}`, as in `gpunb run script.py`")
+    if os.path.exists(path) and pkgutil.get_importer(path) is not None:  # a folder or a zip file
+        sys.path[: not sys.flags.safe_path] = [path]
+        return lambda: runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+    with as_command_error(), open(path, "rb") as file:
+        source = file.read()
+    _put_first_on_path(os.path.dirname(os.path.realpath(path)))
+
+    def run() -> None:
+        namespace = vars(sys.modules["__main__"])
+        loader = importlib.machinery.SourceFileLoader("__main__", path)
+        namespace.update(__file__=path, __cached__=None, __loader__=loader)
+        exec(compile(source, path, "exec", dont_inherit=True), namespace)
+
+    return run
+
+
+def _put_first_on_path(folder: str) -> None:
+    if not sys.flags.safe_path:
+        sys.path[0] = folder
+
+
+def execute(program: Program, argv: list[str]) -> str | int | None:
+    """The exit status. Unless that is of success, the error is left in ``sys.last_value``."""
+    sys.argv[:] = argv
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(sys.modules["__main__"])["__builtins__"] = builtins
+    try:
+        program()
+    except SystemExit as exit_:
+        if exit_.code:
+            _keep(exit_)
+        return exit_.code
+    except BaseException as error:
+        trace = error.__traceback__
+        while trace and trace.tb_frame.f_globals is globals():
+            trace = trace.tb_next
+        _keep(error.with_traceback(trace))
+        sys.excepthook(type(error), error, trace)
+        if isinstance(error, KeyboardInterrupt):
+            # Python ends by the signal itself only if this reaches it, and it has been shown already.
+            sys.excepthook = lambda *_: None
+            raise
+        return 1
+    return 0
+
+
+def _keep(error: BaseException) -> None:
+    sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
+
+
+def restore_interrupt() -> None:
+    """For the end of an exit handler. Python forgets that it is to end by SIGINT whenever a string is
+    executed, as happens in many imports, and notes it again when one raises ``KeyboardInterrupt``."""
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
