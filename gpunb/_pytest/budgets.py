@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from gpunb._devices.usage import read_devices
-from gpunb._reports.devices import parse_device
+from gpunb._reports.devices import HOST, PINNED, parse_device
 from gpunb._reports.profile import Profile
 from gpunb._reports.sizes import parse_limit, parse_size
 from gpunb._views import text
@@ -56,4 +56,5 @@ def overruns(profile: Profile, markers: Iterable[tuple[Sequence[Any], Mapping[st
 
 
 def _capacity(device: str) -> int | None:
-    return next(each.total for each in read_devices([device]) if each.device == device)
+    owner = HOST if device == PINNED else device  # pinned memory is a part of the RAM
+    return next(each.total for each in read_devices([owner]) if each.device == owner)

@@ -2,6 +2,9 @@
 
 import xml.etree.ElementTree as ElementTree
 
+from gpunb._pytest.budgets import overruns
+from gpunb._reports.profile import DeviceUsage, Profile
+
 PYTEST = ("-m", "pytest", "-p", "no:cacheprovider", "--strict-markers")
 TESTS = """
     import unittest
@@ -68,6 +71,15 @@ def test_a_test_fails_when_its_peak_passes_the_limit(write, python, tmp_path):
     assert "'lots' is not a size" in failures["test_bad_size"]
     assert "unexpected keyword argument 'limt'" in failures["test_bad_keyword"]
     assert "over the limit" in failures["test_unittest"]
+
+
+def test_a_share_of_pinned_memory_is_a_share_of_the_ram():
+    def overrun(peak):
+        profile = Profile((DeviceUsage("pinned", 0, 0, peak, peak, 0, "exact"),), (), (), 1.0)
+        return overruns(profile, [(["50%"], {})])
+
+    assert overrun(1 << 20) == ""
+    assert overrun(1 << 50).startswith("pinned: peak 1.0 PiB")
 
 
 def test_an_unmarked_run_imports_only_the_plugin(write, python):
