@@ -10,7 +10,7 @@ from typing import Any
 
 from gpunb._cluster.feed import ClusterFeed
 from gpunb._cluster.history import WorkerHistory
-from gpunb._cluster.link import DaskLink
+from gpunb._cluster.link import STOPPED, DaskLink
 from gpunb._cluster.messages import Collected
 from gpunb._cluster.monitor import PATIENCE_SECONDS, Monitor, read_reply
 from gpunb._cluster.tasks import across_workers
@@ -41,13 +41,22 @@ def monitor_of(client: Any, restart: bool = False) -> Monitor:
     """Up to date. One that has stopped still has its history, which only ``restart`` replaces."""
     require_client(client)
     with _lock:
-        monitor, link = _monitors.get(client), DaskLink(client)
+        monitor = known = _monitors.get(client)
+        link = DaskLink(client)
         if monitor is None or (restart and monitor.stopped and link.is_open):
             if not link.is_open:
                 raise ValueError("this client is closed")
             monitor = _monitors[client] = Monitor(link)
     monitor.refresh()
+    if restart and monitor is known and not monitor.stopped and _was_stopped_by_another_client(monitor):
+        monitor.stop()
+        return monitor_of(client, restart)
     return monitor
+
+
+def _was_stopped_by_another_client(monitor: Monitor) -> bool:
+    with monitor.lock:
+        return any(worker.reason == STOPPED for worker in monitor.workers)
 
 
 def stop(client: Any) -> None:

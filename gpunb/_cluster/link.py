@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 #: Half of the connections that a client may open, so that stuck workers cannot take them all.
 MAX_REQUESTS = 256
+#: What a worker answers once any client has removed the plugin.
+STOPPED = "Recording was stopped there."
 _PLUGIN = "gpunb"
 
 
@@ -59,7 +61,7 @@ def _make_plugin() -> Any:
                 self.agent.transition(key)
 
         def teardown(self, worker: Any) -> None:
-            agent, self.agent, self.problem = self.agent, None, "Recording was stopped there."
+            agent, self.agent, self.problem = self.agent, None, STOPPED
             if agent is not None:
                 agent.close()
 

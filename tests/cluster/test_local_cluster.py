@@ -4,9 +4,10 @@ import os
 import signal
 import time
 
+import dask
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster, wait
+from distributed import Client, LocalCluster, futures_of, wait
 from support.figures import MiB
 
 import gpunb
@@ -182,6 +183,14 @@ def test_stopping_leaves_the_workers_as_they_were(client):
     assert any("peak 3.0 MiB" in axes.get_title("left") for axes in gpunb.plot(client=client).axes)
 
 
+def test_recording_starts_again_after_another_client_has_stopped_it(cluster, client):
+    with Client(cluster, set_as_default=False) as other:
+        gpunb.stop(client=other)
+    gpunb.start(client=client)
+    spike(client, "again-1", 5 * MiB)
+    assert [(task.prefix, task.rise) for task in gpunb.status(client=client).tasks] == [("again", 5 * MiB)]
+
+
 def test_a_worker_without_gpunb_lives_and_says_so(cluster):
     with Client(cluster) as client:
         lacking = min(client.nthreads())
@@ -233,70 +242,55 @@ def test_the_magics(cluster, kernel):
     assert kernel.value("c.run(lambda dask_worker: 'gpunb' in dask_worker.plugins).popitem()[1]") is False
 
 
-def read_cupys_counters():
+def test_cupy_backed_arrays(any_gpu):
+    """No array moves between processes, as Dask needs Numba or RMM for that."""
     import cupy
+    import dask.array as da
 
-    pool = cupy.get_default_memory_pool()
-    return pool.used_bytes(), pool.free_bytes()
-
-
-def assert_agrees_with_cupy(client):
-    """With 8 results of 32 MiB alive, from `triple` tasks that each made one temporary."""
-    status = gpunb.status(client=client)
-    names = {worker.address: worker.name for worker in status.workers}
-    # Dask may receive arrays into Numba's or RMM's memory, which have rows of their own.
-    rows = [pool for pool in status.pools if (pool.device, pool.library) == ("cuda:0", "cupy")]
-    counters = client.run(read_cupys_counters)
-    assert {row.worker: (row.used, row.cached) for row in rows} == {names[a]: c for a, c in counters.items()}
-    assert sum(row.used for row in rows) // MiB == 256
-    (task,) = [each for each in status.tasks if (each.prefix, each.device) == ("triple", "cuda:0")]
-    assert (task.tasks, task.rise, task.bound) == (8, 64 * MiB, "exact")
-    assert sum("cuda:0" in axes.get_title("left") for axes in gpunb.plot(client=client).axes) == 2
-
-
-def assert_collect_empties_cupys_caches(client):
-    eventually(lambda: all(used < MiB for used, _ in client.run(read_cupys_counters).values()))
-    before = sum(map(sum, client.run(read_cupys_counters).values()))
-    freed = gpunb.collect(client=client).freed("cuda:0")
-    assert freed >= before - sum(map(sum, client.run(read_cupys_counters).values())) >= 128 * MiB
-
-
-def test_cupys_real_pool_on_pretend_cards():
-    def install():
+    def install_pretend_cards():
         from support import pretend
 
         np.machine = pretend.install()
 
-    def triple(_):
+    def make_threes():
         import cupy
 
-        temporary = cupy.empty(32 * MiB, "u1")
-        return cupy.empty_like(temporary)
+        temporary = cupy.empty((4096, 1024), "f8")
+        if any_gpu == "pretend":  # which runs no kernels
+            return cupy.empty_like(temporary)
+        temporary.fill(1)
+        return temporary + 2
 
-    with local_cluster() as cluster, Client(cluster) as client:
-        client.run(install)
+    def read_counters():
+        import cupy
+
+        pool = cupy.get_default_memory_pool()
+        return pool.used_bytes(), pool.free_bytes()
+
+    # The pretend cards lack the NVML calls of Dask's own dashboard.
+    settings = {"distributed.scheduler.work-stealing": False, "distributed.diagnostics.nvml": False}
+    with dask.config.set(settings), local_cluster() as cluster, Client(cluster) as client:
+        if any_gpu == "pretend":
+            client.run(install_pretend_cards)
         gpunb.start(client=client)
-        workers = sorted(client.nthreads()) * 4
-        results = [client.submit(triple, n, key=f"triple-{n}", workers=[w]) for n, w in enumerate(workers)]
-        wait(results)
-        assert_agrees_with_cupy(client)
-        del results
-        assert_collect_empties_cupys_caches(client)
-
-
-@pytest.mark.gpu
-def test_cupy_backed_arrays():
-    import dask
-    import dask.array as da
-
-    with local_cluster() as cluster, Client(cluster) as client, dask.config.set({"array.backend": "cupy"}):
-        gpunb.start(client=client)
-        ones = da.ones((4096, 8192), chunks=(4096, 1024), dtype="f8").persist()  # broadcast, so tiny
-        wait(ones)
-        threes = ones.map_blocks(lambda x: x + x + x, name="triple-1", meta=ones._meta).persist()
+        chunks, meta = ((4096,), (1024,) * 8), cupy.empty((0, 0), "f8")
+        threes = da.map_blocks(make_threes, chunks=chunks, dtype="f8", meta=meta).persist()
         wait(threes)
-        assert float(threes.sum().compute()) == 3 * ones.size
-        time.sleep(1)  # for the partial sums to be released
-        assert_agrees_with_cupy(client)
-        del ones, threes
-        assert_collect_empties_cupys_caches(client)
+        assert [future.exception() for future in futures_of(threes)] == [None] * 8
+
+        status, counters = gpunb.status(client=client), client.run(read_counters)
+        addresses = {worker.name: worker.address for worker in status.workers}
+        rows = [pool for pool in status.pools if (pool.device, pool.library) == ("cuda:0", "cupy")]
+        assert {addresses[row.worker]: (row.used, row.cached) for row in rows} == counters
+        assert sum(row.used for row in rows) == 256 * MiB
+        (task,) = [each for each in status.tasks if each.device == "cuda:0"]
+        assert (task.prefix, task.tasks, task.rise, task.bound) == ("make_threes", 8, 64 * MiB, "exact")
+        assert sum("cuda:0" in axes.get_title("left") for axes in gpunb.plot(client=client).axes) == 2
+        if any_gpu == "real":
+            assert client.gather(client.map(lambda block: block.get().mean(), futures_of(threes))) == [3] * 8
+
+        del threes
+        eventually(lambda: not any(used for used, _ in client.run(read_counters).values()))
+        cached = sum(cached for _, cached in client.run(read_counters).values())
+        assert gpunb.collect(client=client).freed("cuda:0") == cached >= 256 * MiB
+        assert set(client.run(read_counters).values()) == {(0, 0)}
