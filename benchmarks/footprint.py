@@ -82,7 +82,7 @@ def measure_kernel():
 def measure_ledger(events):
     import numpy as np
 
-    from gpunb._record import recorder
+    from gpunb._record import capture, recorder
 
     def resident():
         return psutil.Process().memory_info().rss
@@ -98,7 +98,7 @@ def measure_ledger(events):
     source = f"for _ in range({repeats}):\n" + "    empty(1)\n" * lines
     template = compile(source, "", "exec")
     before = resident()
-    recording = recorder.start()
+    recording = capture.start()
     for count in range(1, cells + 1):
         file = f"/tmp/ipykernel_1000/{count:010}.py"
         cell = recording.begin_cell(count, source, file)

@@ -15,6 +15,7 @@ from IPython.core.inputtransformer2 import leading_empty_lines, leading_indent
 from IPython.display import display
 
 from gpunb import _faults
+from gpunb._interrupts import uninterrupted
 from gpunb._ipython.settings import Gpunb
 from gpunb._record import places, recorder
 from gpunb._record.cells import Cell
@@ -94,6 +95,7 @@ class CellHooks:
             return self._comment_out_profile_line(leading_empty_lines(body))  # a cell magic has to come first
         return [f"# {lines[0]}", *body]
 
+    @uninterrupted()
     def _before(self, info: Any) -> None:
         if _PART in _faults.switched_off:
             return
@@ -142,6 +144,7 @@ class CellHooks:
             )
             display(replace(report, _brief=True))
 
+    @uninterrupted()
     def _finish_from(self, depth: int) -> None:
         while len(self._runs.stack) > depth:
             run = self._runs.stack.pop()

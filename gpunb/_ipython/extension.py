@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from gpunb import _api
+from gpunb._interrupts import uninterrupted
 from gpunb._ipython import kernel_magic
 from gpunb._ipython.cell_hooks import CellHooks
 from gpunb._ipython.commands import complete
@@ -14,6 +15,7 @@ _COMPLETED_MAGICS = ("%gpumem", "gpumem")
 _hooks: dict[Any, CellHooks] = {}
 
 
+@uninterrupted()
 def load(shell: Any) -> None:
     if shell in _hooks:
         return
@@ -27,6 +29,7 @@ def load(shell: Any) -> None:
         shell.set_hook("complete_command", lambda _, event: complete(event.text_until_cursor), str_key=name)
 
 
+@uninterrupted()
 def unload(shell: Any) -> None:
     if shell not in _hooks:
         return

@@ -9,6 +9,7 @@ import threading
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpunb._core import native
+from gpunb._interrupts import uninterrupted
 from gpunb._pool import options, registry
 from gpunb._pool.pool import Pool
 from gpunb._reports.devices import HOST, PINNED, cuda, display_order
@@ -143,6 +144,7 @@ def _without(device: str | None) -> dict[str, _Recipe | None]:
     return recipes | {device: None} if _EVERY_CARD in recipes and device not in (HOST, PINNED) else recipes
 
 
+@uninterrupted()
 def _switch(recipes: dict[str, _Recipe | None], wanted: str | None = None) -> Pool | None:
     global _choices
     old, new = _choices, _Choices(recipes, {})

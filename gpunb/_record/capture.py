@@ -4,21 +4,25 @@ import dataclasses
 import heapq
 import weakref
 
+from gpunb._interrupts import uninterrupted
 from gpunb._record import recorder
 from gpunb._record.feed import RecorderFeed
 from gpunb._record.recorder import Recorder
 from gpunb._record.scopes import Scope, make_profile
 from gpunb._reports.profile import LineUsage
+from gpunb._reports.recording import report
 from gpunb._reports.recording.report import MAX_LINES, Recording
 
 #: The scope that lasts as long as each recording, and so knows the lines alive at its peak.
 _whole: weakref.WeakKeyDictionary[Recorder, Scope] = weakref.WeakKeyDictionary()
 
 
+@uninterrupted()
 def start() -> Recorder:
     recording = recorder.start()
     if recording not in _whole:
         _whole[recording] = Scope(recording.books)
+        report.unrecorded = RecorderFeed(recording).unrecorded
     return recording
 
 
@@ -28,7 +32,7 @@ def capture(recording: Recorder, title: str = "") -> Recording:
     return Recording(
         dataclasses.replace(timeline, title=title),
         whole_lines(recording),
-        tuple(report for _, report in list(recording.explanations)),
+        tuple(explanation for _, explanation in list(recording.explanations)),
         dropped_cells=recording.cells.dropped,
     )
 

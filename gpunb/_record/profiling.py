@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpunb._core import native
+from gpunb._interrupts import uninterrupted_edges
 from gpunb._record import recorder
 from gpunb._record.scopes import Reading, Scope, SiteUsage, make_profile
 from gpunb._reports.profile import PeakPart, Profile
@@ -39,8 +40,12 @@ def _library_frames() -> Iterator[None]:
         native.want_frames(-1)
 
 
+def profiling() -> contextlib.AbstractContextManager[Profile]:
+    return uninterrupted_edges(_profiling())
+
+
 @contextlib.contextmanager
-def profiling() -> Iterator[Profile]:
+def _profiling() -> Iterator[Profile]:
     with recorder.borrowed() as recording, _library_frames():
         recording.reconcile()
         scope = Scope(recording.books)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 from gpunb import _faults
 from gpunb._core import native
+from gpunb._interrupts import uninterrupted, uninterrupted_edges
 from gpunb._record import places
 from gpunb._record.cells import Cell, CellLog
 from gpunb._record.scopes import Reading
@@ -57,6 +58,7 @@ class Recorder:
         self.stopped = time.monotonic()
         self._notify()
 
+    @uninterrupted()
     def reconcile(self) -> None:
         """Bring the ledger in line with the libraries' own counters."""
         if not self.is_live:
@@ -73,6 +75,7 @@ class Recorder:
         if not native.is_recording() or _faults.switched_off.keys() & map(fault_name, SOURCES):
             self.books.ledger.mark_scopes_incomplete()
 
+    @uninterrupted()
     def poll(self) -> None:
         """From any thread: read what has no events, which is the caches and the pools that are polled."""
         if not self.is_live:
@@ -136,6 +139,7 @@ _live: Recorder | None = None
 _borrowers = 0
 
 
+@uninterrupted()
 def start() -> Recorder:
     global _latest
     with _lock:
@@ -143,6 +147,7 @@ def start() -> Recorder:
         return _latest
 
 
+@uninterrupted()
 def stop() -> None:
     global _live
     with _lock:
@@ -162,9 +167,13 @@ def latest() -> Recorder:
     return _latest
 
 
-@contextlib.contextmanager
-def borrowed() -> Iterator[Recorder]:
+def borrowed() -> contextlib.AbstractContextManager[Recorder]:
     """The live recording or, with recording off, one that lasts as long as anyone borrows it."""
+    return uninterrupted_edges(_borrowed())
+
+
+@contextlib.contextmanager
+def _borrowed() -> Iterator[Recorder]:
     global _borrowers
     with _lock:
         recorder = _ensure_live()

@@ -33,6 +33,7 @@ class Watch(anywidget.AnyWidget):
         self._stream = _Stream(self, feed)
         model_id = uuid.uuid4().hex
         super().__init__(model_id=model_id, _id=model_id, _history=self._stream.first_message())
+        self._own_layout = self.layout
         self.on_msg(self._stream.on_message)
         self._stream.run()
 
@@ -60,6 +61,7 @@ class Watch(anywidget.AnyWidget):
         """Stop updating, and leave a picture."""
         self._stream.end()
         super().close()
+        self._own_layout.close()  # a widget too, which ipywidgets would keep for good
 
 
 def _cell_came_from_jupyterlab() -> bool:

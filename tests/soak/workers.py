@@ -1,0 +1,151 @@
+"""Runs inside the soak's kernel: sixteen threads that allocate, and the questions that the soak asks."""
+
+import collections
+import contextlib
+import gc
+import os
+import random
+import sys
+import threading
+import time
+import warnings
+
+import cupy
+import numpy
+import psutil
+
+import gpunb
+from gpunb._record import places, recorder
+
+THREADS, SLOTS, BURST = 16, 64, 2000
+
+
+class Worker(threading.Thread):
+    def __init__(self, seed):
+        super().__init__(daemon=True)
+        choose = random.Random(seed)
+        self.device = seed % cupy.cuda.runtime.getDeviceCount()
+        self.plan = [
+            (choose.randrange(SLOTS), choose.random() < 0.3, int(2 ** choose.uniform(0, 17)))
+            for _ in range(BURST)
+        ]
+        self.slots, self.allocations, self.turn = [None] * SLOTS, 0, threading.Lock()
+
+    def run(self):
+        cupy.cuda.Device(self.device).use()
+        slots, shift = self.slots, 0
+        while True:
+            with self.turn:
+                for slot, on_card, size in self.plan:
+                    slots[(slot + shift) % SLOTS] = (cupy if on_card else numpy).empty(size, "u1")
+            self.allocations += BURST
+            shift += 1
+            pace.barrier.wait()
+
+
+class Pace:
+    """The threads work all at once, and then rest, or the kernel's own thread would never get a turn."""
+
+    def __init__(self, share_of_time):
+        self.barrier = threading.Barrier(THREADS, self._rest)
+        self.rushing_until = 0
+        self._share, self._began = share_of_time, time.monotonic()
+
+    def _rest(self):
+        if allocations() >= self.rushing_until:
+            time.sleep(min((time.monotonic() - self._began) * (1 / self._share - 1), 0.5))
+        self._began = time.monotonic()
+
+
+def start(share_of_time):
+    global workers, pace
+    # Threads then change places far more often than they would for a user.
+    sys.setswitchinterval(2e-4)
+    workers, pace = [Worker(seed) for seed in range(THREADS)], Pace(share_of_time)
+    for worker in workers:
+        worker.start()
+
+
+def allocations():
+    return sum(worker.allocations for worker in workers)
+
+
+def rush(count):
+    """Wait while the threads make that many allocations without a rest."""
+    pace.rushing_until = allocations() + count
+    while allocations() < pace.rushing_until:
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def paused():
+    with contextlib.ExitStack() as stack:
+        for worker in workers:
+            stack.enter_context(worker.turn)
+        yield
+
+
+def forget_older_arrays():
+    """NumPy has no counter, so the ledger is compared with the arrays made since recording began."""
+    with paused():
+        for worker in workers:
+            worker.slots[:] = [each if isinstance(each, cupy.ndarray) else None for each in worker.slots]
+
+
+def counters():
+    """By device, the ledger's bytes and the true ones; and the bound of a peak. A drift that the ledger
+    had corrected would make that a bound."""
+    with paused():
+        profile = (stack := contextlib.ExitStack()).enter_context(gpunb.profile())
+    with stack:
+        rush(THREADS * BURST)
+        stack.enter_context(paused())
+        books, found = recorder.live().books, {}
+        for pool in books.pools:
+            if (pool.library, pool.name) == ("cupy", "default"):
+                found[pool.device] = [books.ledger.usage(pool.id)[0], pool.used()]
+        on_host = {pool.id for pool in books.pools_on("host")}
+        arrays = [each for worker in workers for each in worker.slots if isinstance(each, numpy.ndarray)]
+        found["host"] = [
+            sum(
+                size
+                for pool, site, _, _, size, _ in books.ledger.block_totals()
+                if pool in on_host and places.site(site).function == "Worker.run"
+            ),
+            sum(array.nbytes for array in arrays),
+        ]
+    return {device: [*pair, profile.bound(device)] for device, pair in found.items()}
+
+
+def fork():
+    """The exit status of a child that allocates and asks for figures."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if child:
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    status = 1
+    try:
+        with gpunb.profile() as profile:
+            numpy.empty(1 << 20, "u1")
+        gpunb.status()
+        status = 0 if profile.rise("host") == 1 << 20 else 2
+    finally:
+        os._exit(status)
+
+
+def footprint():
+    """`kept` counts what each load or view makes, and has to let go of."""
+    for _ in range(2):  # a class outlives its last instance by one collection
+        gc.collect()
+    kinds = collections.Counter(map(type, gc.get_objects()))
+    parts = ("gpunb._record.", "gpunb._views.timeline.", "gpunb._ipython.cell", "ipywidgets.widgets.widget_")
+    return {
+        "allocations": allocations(),
+        "resident": psutil.Process().memory_info().rss,
+        "objects": kinds.total(),
+        "kept": {
+            kind.__name__: count
+            for kind, count in kinds.items()
+            if str(kind.__module__).startswith(parts) and not issubclass(kind, tuple)
+        },
+    }
