@@ -89,6 +89,8 @@ def _guess(name: str, ctype: CType, count: int, length: int) -> Any:
 def _array(name: str, pointer: CType, value: Any) -> Any:
     """A length gives random floats, or the whole numbers in order, which are distinct as indices."""
     element = pointer.element or pointer
+    if element.kind == "pointer" and isinstance(value, list | tuple):
+        return [_array(name, element, row) for row in value]
     kinds = element.numbers()
     dtype = kinds.pop() if len(kinds) == 1 else np.dtype((np.void, element.size or 1))
     if isinstance(value, Path):

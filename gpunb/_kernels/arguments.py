@@ -1,7 +1,7 @@
 """Converts Python values to a kernel's parameters, as its signature says."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +23,11 @@ class ArrayArgument:
     value: Any
     #: What the kernel takes its elements to be.
     element: CType
+    #: For an array of pointers, what they point to. Its own bytes depend on where those are put.
+    rows: "tuple[ArrayArgument | None, ...]" = ()
+
+    def table(self, address_of: "Callable[[ArrayArgument], int]") -> Array:
+        return np.array([address_of(row) if row else 0 for row in self.rows], np.uint64).view(np.uint8)
 
     @property
     def on_gpu(self) -> bool:
@@ -87,8 +92,8 @@ class Arguments:
     #: Initial bytes of ``__constant__`` and ``__device__`` variables, by their names in the PTX.
     symbols: dict[str, bytes] = field(default_factory=dict)
     _parameters: list[bytearray] = field(default_factory=list)
-    #: For each array, the parameter and offset that point to it.
-    _pointers: list[tuple[int, int]] = field(default_factory=list)
+    #: A parameter, an offset in it, and the array that it points to.
+    _pointers: list[tuple[int, int, ArrayArgument]] = field(default_factory=list)
 
     def clusters(self) -> list[Cluster]:
         clusters: list[Cluster] = []
@@ -100,22 +105,32 @@ class Arguments:
                 clusters.append(Cluster([array]))
         return clusters
 
-    def pack(self, addresses: Sequence[int]) -> list[bytes]:
+    def pack(self, address_of: Callable[[ArrayArgument], int]) -> list[bytes]:
         """The parameters' bytes, given where each array is."""
         parameters = [bytearray(parameter) for parameter in self._parameters]
-        for (parameter, offset), address in zip(self._pointers, addresses, strict=True):
-            parameters[parameter][offset : offset + 8] = address.to_bytes(8, "little")
+        for parameter, offset, array in self._pointers:
+            parameters[parameter][offset : offset + 8] = address_of(array).to_bytes(8, "little")
         return [bytes(parameter) for parameter in parameters]
 
     def add(self, name: str, ctype: CType, value: Any) -> None:
         self._parameters.append(bytearray(ctype.size))
         self._put(name, ctype, value, 0)
 
+    def _pointee(self, name: str, pointer: CType, value: Any) -> ArrayArgument | None:
+        if value is None:
+            return None
+        if pointer.element and pointer.element.kind == "pointer" and isinstance(value, list | tuple):
+            rows = tuple(self._pointee(f"{name}[{i}]", pointer.element, row) for i, row in enumerate(value))
+            array = ArrayArgument(name, np.zeros(len(rows), np.uint64), pointer.element, rows)
+        else:
+            array = _array(name, pointer, value)
+        self.arrays.append(array)
+        return array
+
     def _put(self, name: str, ctype: CType, value: Any, offset: int) -> None:
         if ctype.kind == "pointer":
-            if value is not None:
-                self.arrays.append(_array(name, ctype, value))
-                self._pointers.append((len(self._parameters) - 1, offset))
+            if array := self._pointee(name, ctype, value):
+                self._pointers.append((len(self._parameters) - 1, offset, array))
             return
         if _is_cupy(value) and not value.ndim:
             value = value.get()
@@ -160,7 +175,7 @@ def _symbol(program: Program, name: str, value: Any) -> dict[str, bytes]:
     holder.add(name, program.declaration(variable)[1], value.get() if _is_cupy(value) else value)
     if holder.arrays:
         raise TypeError(f"`{name}` holds a pointer. Pass that array as an argument instead.")
-    return {variable.name: holder.pack([])[0]}
+    return {variable.name: holder.pack(lambda array: 0)[0]}
 
 
 def _is_cupy(value: Any) -> bool:

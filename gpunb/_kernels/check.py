@@ -11,7 +11,7 @@ import numpy as np
 from gpunb._kernels.arguments import Arguments, ArrayArgument, bind, write_back
 from gpunb._kernels.arrays import Array
 from gpunb._kernels.code.program import Program, load_program
-from gpunb._kernels.errors import CannotContinue
+from gpunb._kernels.errors import CannotContinue, WaitsForLaterBlocks
 from gpunb._kernels.machine.log import Log
 from gpunb._kernels.machine.machine import Machine
 from gpunb._kernels.pace import Pace
@@ -134,6 +134,16 @@ def require_launchable(program: Program, shape: LaunchShape) -> None:
 
 
 def _run(program: Program, shape: LaunchShape, arguments: Arguments, blocks: range, pace: Pace) -> _Run:
+    try:
+        return _run_in_batches(program, shape, arguments, blocks, _blocks_in_a_batch(program, shape), pace)
+    except WaitsForLaterBlocks:  # As at a hand-made barrier across the grid.
+        return _run_in_batches(program, shape, arguments, blocks, len(blocks), pace)
+
+
+def _run_in_batches(
+    program: Program, shape: LaunchShape, arguments: Arguments, blocks: range, size: int, pace: Pace
+) -> _Run:
+    fits_at_once = len(blocks) * shape.block_threads <= MAX_COOPERATIVE_THREADS
     log, outputs = Log(shape), None
     with (
         contextlib.closing(Machine(program, shape, log, blocks.start, pace.tick)) as machine,
@@ -142,12 +152,13 @@ def _run(program: Program, shape: LaunchShape, arguments: Arguments, blocks: ran
         try:
             _require_within_limits(program, shape, arguments)
             machine.load(arguments)
-            size = _blocks_in_a_batch(program, shape)
             for start in range(0, len(blocks), size):
                 if start:
                     pace.finished(start)
                     machine.memory.end_batch()
-                machine.run(blocks[start : start + size])
+                machine.run(
+                    blocks[start : start + size], could_widen=fits_at_once and start + size < len(blocks)
+                )
             outputs = machine.layout.outputs()
         except CannotContinue as stop:
             log.stopped(str(stop), stop.advice, machine.line)

@@ -29,6 +29,10 @@ class CannotContinue(Exception):
         self.advice = advice
 
 
+class WaitsForLaterBlocks(Exception):
+    """A batch of blocks has stalled, and those that it may be waiting for have not started."""
+
+
 class Unsupported(CannotContinue):
     def __init__(self, what: str) -> None:
         super().__init__(

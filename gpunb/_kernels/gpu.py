@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunb._kernels.arguments import Arguments, write_back
+from gpunb._kernels.arguments import Arguments, ArrayArgument, write_back
 from gpunb._kernels.code.nvrtc import compile_for_gpu
 from gpunb._kernels.code.program import Program
 from gpunb._kernels.shape import LaunchShape
@@ -40,7 +40,13 @@ def launch(program: Program, shape: LaunchShape, arguments: Arguments) -> None:
             copies.update(
                 {array: memory[cluster.start_of(array) :][: array.nbytes] for array in cluster.arrays}
             )
-    pointers = [copies.get(array, array.value).data.ptr for array in arguments.arrays]
+
+    def address_of(array: ArrayArgument) -> int:
+        return int(copies.get(array, array.value).data.ptr)
+
+    for array in arguments.arrays:
+        if array.rows:
+            copies[array].set(array.table(address_of))
     # A fresh module starts its __device__ variables from their initial values, as the check did.
     module = cupy.cuda.function.Module()
     module.load(compile_for_gpu(program.source, device.compute_capability).image)
@@ -69,7 +75,7 @@ def launch(program: Program, shape: LaunchShape, arguments: Arguments) -> None:
             )
     # CuPy passes a NumPy array of one element by value.
     by_value = tuple(
-        np.frombuffer(data, [("bytes", np.uint8, len(data))]) for data in arguments.pack(pointers)
+        np.frombuffer(data, [("bytes", np.uint8, len(data))]) for data in arguments.pack(address_of)
     )
     function(
         shape.grid, shape.block, by_value, shape.shared_mem, enable_cooperative_groups=program.is_cooperative

@@ -295,6 +295,68 @@ CLEAN = {
         else if (t == 63) { s[0] = 7; __threadfence_block(); ready = 1; }""",
         7 * (T < 32),
     ),
+    "lock freed by a volatile store": Case(
+        """volatile int* lock = (int*)out + 1;
+        if (t % 32 == 0) {
+            do { while (*lock); } while (atomicCAS((int*)lock, 0, 1));
+            __threadfence(); out[0] += 1; __threadfence(); *lock = 0;
+        }""",
+        first(4),
+    ),
+    **{
+        f"flag awaited {how}": Case(
+            f"""__device__ int flag; __device__ int look() {{ return *(volatile int*)&flag; }}
+            --- volatile int* f = &flag;
+            if (g == 0) {{ out[0] = 5; __threadfence(); *f = 1; }}
+            if (g == 64) {{ {wait} __threadfence(); out[1] = out[0]; }}""",
+            first(5, 5),
+        )
+        for how, wait in {
+            "with an atomic": "while (!atomicAdd(&flag, 0));",
+            "through a helper": "while (!look());",
+            "in a variable on the stack": "int seen[1]; do { seen[0] = *f; } while (!seen[0]);",
+            "by setting a variable": "for (bool done = false; !done;) if (*f) done = true;",
+            "with a time-out": "for (int i = 0; !*f && i < 9999; i++);",
+            "after a first look": "int seen = *f; while (!seen) seen = *f;",
+        }.items()
+    },
+    "hand-made barrier across the grid": Case(
+        """__device__ volatile int arrived;
+        --- out[g] = g; __syncthreads();
+        if (!t) { __threadfence(); atomicAdd((int*)&arrived, 1); while (arrived < 2); __threadfence(); }
+        __syncthreads(); if (out[127 - g] != 127 - g) __trap();""",
+        G,
+    ),
+    "compare-and-swap loop seeded through a union": Case(
+        """union { int bits; float value; } old, sum;
+        do { old.value = *out; sum.value = old.value + 1; }
+        while (atomicCAS((int*)out, old.bits, sum.bits) != old.bits);""",
+        first(128),
+    ),
+    "shuffles and votes that CUDA has dropped": Case(
+        """int v = t; for (int d = 16; d; d /= 2) v += __shfl_down(v, d);
+        out[g] = __shfl(v, 0) + int_as_float(0);
+        if (t & 1) out[g] += __popc(__ballot(t < 8)) + __all(t & 1);""",
+        496 + T // 32 * 1024 + T % 2 * np.where(T < 32, 5, 1),
+    ),
+    "128-bit division": Case(
+        """register unsigned long long v = (1ull << 61) + 977ull * g, m = (1ull << 40) + n;
+        out[g] = (int)((unsigned __int128)v * v % m % 9973 + (unsigned __int128)v * v / m % 7919);""",
+        [sum(np.mod(divmod((2**61 + 977 * g) ** 2, 2**40 + 100), (7919, 9973))) for g in range(128)],
+    ),
+    "the C++ library, and host headers that nothing needs": Case(
+        """#include <algorithm>\n#include <iostream>\n#include <limits>\n#include <time.h>
+        using namespace std;
+        --- out[g] = std::min(in[g], (float)std::numeric_limits<signed char>::max() - 27);""",
+        np.minimum(G, 100),
+    ),
+    "asynchronous copy that fills with zeros": Case(
+        """unsigned to = __cvta_generic_to_shared(s + t / 2 * 2);
+        if (t % 2 == 0) asm volatile("cp.async.ca.shared.global /* ragged */ [%0], [%1], 8, %2;"
+            :: "r"(to), "l"(in + g + 28), "r"(4 * max(min(n - 1 - g, 2), 0)));
+        asm volatile("cp.async.wait_all;"); __syncthreads(); out[g] = s[t];""",
+        (G + 28) * (G < 99),
+    ),
     "shuffles of every kind": Case(
         """double v = __shfl_sync(ALL, (double)t, 3, 8) + __shfl_up_sync(ALL, t, 2, 16) * 100;
         out[g] = v + __shfl_down_sync(ALL, t, 5) * 1e4 - __shfl_xor_sync(ALL, (long long)t, 9);""",
@@ -480,6 +542,12 @@ _FAULTY = {
         "half-warp masks": "s[t] = in[g]; //!\n__syncwarp(0xffff << (t & 16));\nout[g] = s[t ^ 16]; //!\n",
         "a shuffle orders nothing": "s[t] = in[g]; //!\n__shfl_sync(ALL, 0, 0);\nout[g] = s[t ^ 1]; //!\n",
         "a fence is no barrier": "s[t] = in[g]; //!\n__threadfence_block();\nout[g] = s[63 - t]; //!\n",
+        "volatile data that bounds a loop": """volatile float* v = s; v[t] = t & 3; //!
+            for (int i = 0; i < v[63 - t]; i++) out[g]++; //!\n""",
+        "search through volatile data": """volatile float* v = s; v[t] = t; //!
+            int i = 0; while (i < 63 && v[i] < t) i++; out[g] = i; //!\n""",
+        "volatile store against an atomic, with no fence": """*(volatile float*)s = 0; //!
+            atomicAdd(s, 1); //!\n""",
         "plain increment": "out[0] += 1; //!\n",
         "blocks write one cell": "if (!t) out[0] = blockIdx.x; //!\n",
         "barrier does not reach across blocks": (

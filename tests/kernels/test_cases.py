@@ -52,6 +52,13 @@ def test_writes_of_the_same_value_are_only_a_note(name, batching):
     assert {note.kind for note in report.notes} == {"race"}
 
 
+def test_shuffle_from_beyond_a_short_warp_is_a_note():
+    source = "__global__ void k(int* o) {\no[threadIdx.x] = __shfl_down_sync(~0u, 1, 2);\n}"
+    report = check_kernel(source, 1, 40, (np.zeros(40, np.int32),))
+    assert (report.verdict, report.findings) == ("clean", ())
+    assert [(note.lines, note.threads) for note in report.notes] == [((2,), (38, 39))]
+
+
 def test_barrier_after_uneven_recursion():
     text = CLEAN["recursion"].text.replace("out[g] =", "s[t] =") + "__syncthreads(); out[g] = s[63 - t];"
     report, out = run(Case(text, None))

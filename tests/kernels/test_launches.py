@@ -10,6 +10,7 @@ import pytest
 from kernels.cases import FAULTY
 
 from gpunb._kernels import Kernel, KernelCompileError, LaunchRefusedError, check, check_kernel, gpu, pace
+from gpunb._kernels.code import nvrtc
 from gpunb._kernels.machine import machine
 
 FILL = "__global__ void fill(float* out, int n) {\n  if (threadIdx.x < n) out[threadIdx.x] = n;\n}\n"
@@ -71,12 +72,13 @@ def test_raw_kernel_brings_its_name_options_and_cupys_headers():
     [
         ("__global__ void k() {\n  int x = y;\n}", None, r'line 2: error: identifier "y"'),
         (FILL + "int main() { fill<<<1, 1>>>(0, 0); }", None, "host code. Leave out main"),
-        ("#include <iostream>\n" + FILL, None, "host code"),
+        ("#include <iostream>\n" + FILL + "int main() { std::cout << 1; }", None, "host code"),
+        ("#include <curand_kernel.h>\n" + FILL, None, "its folder with -I"),
         ("int helper() { return 1; }" + FILL, None, "host code"),
         ("", None, "no __global__ function"),
         ("template <class T> __global__ void k(T*) {}", None, "name the instance"),
         (FILL + "__global__ void other() {}", None, r"several kernels \(fill, other\)"),
-        (FILL, "missing", "does not name a __global__ function"),
+        (FILL, "missing", r"does not name one __global__ function.*It has fill\(float"),
     ],
 )
 def test_source_that_cannot_be_used_says_why(source, name, message):
@@ -164,6 +166,29 @@ def test_overlapping_arguments_are_one_memory():
     assert check_kernel(source, 1, 8, (x, x)).verdict == "clean"
     assert x.tolist() == [1] * 8 + [0]
     assert check_kernel(source, 1, 8, (x[1:], x)).findings[0].kind == "race"
+
+
+def test_array_of_pointers_is_a_list_of_arrays():
+    source = (
+        "__global__ void k(float** rows, int at) { if (float* p = rows[threadIdx.x]) p[at] = threadIdx.x; }"
+    )
+    rows = [floats(4), None, floats(2)]
+    assert check_kernel(source, 1, 3, (rows, 1)).verdict == "clean"
+    assert rows[2].tolist() == [0, 2]
+    (finding,) = check_kernel(source, 1, 3, (rows, 2)).findings
+    assert (finding.kind, finding.cell.name) == ("out-of-bounds", "rows[2][2]")
+
+
+def test_kernel_is_found_without_its_namespace():
+    out = floats()
+    check_kernel(f"namespace a {{ {FILL} }} __global__ void other() {{}}", 1, 4, (out, 4), name="fill")
+    assert out.any()
+
+
+def test_dropped_intrinsics_are_refused_for_a_gpu():
+    for call in ("__shfl(1, 0)", "__ballot(1)"):
+        with pytest.raises(KernelCompileError, match="CUDA has dropped"):
+            nvrtc.compile_for_gpu(nvrtc.Source(f"__global__ void k(int* o) {{ *o = {call}; }}"), "90")
 
 
 def test_printf():

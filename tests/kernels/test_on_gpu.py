@@ -42,7 +42,7 @@ def test_intrinsics_agree(name):
     assert [each for each in real if not agree(interpreted[each], real[each])] == []
 
 
-@pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.parametrize("name", [name for name in CLEAN if "CUDA has dropped" not in name])
 def test_clean_case_gives_the_expected_output(name):
     case, arguments = CLEAN[name], CLEAN[name].arguments()
     assert Kernel(case.source)(2, 64, arguments, case.shared_mem).ran_on == "gpu"

@@ -1,6 +1,6 @@
 """Which registers an instruction reads and writes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from gpunb._kernels.code.ptx import Address, Group, Instruction, Operand, Parameter, Register
 
@@ -49,10 +49,38 @@ def reads_and_writes(instruction: Instruction) -> tuple[set[str], set[str]]:
     return reads, writes
 
 
+def stack_slot(instruction: Instruction) -> str | None:
+    """Names the local variable that a load or store plainly accesses."""
+    for operand in instruction.operands:
+        match operand:
+            case Address(Register(key), offset) if key.startswith("%SP@"):
+                return f"stack+{offset}"
+    return None
+
+
+def flow_of_values(instruction: Instruction) -> tuple[set[str], set[str]]:
+    """As ``reads_and_writes``, with variables on the stack taken for registers."""
+    reads, writes = reads_and_writes(instruction)
+    if slot := stack_slot(instruction):
+        (writes if instruction.opcode == "st" else reads).add(slot)
+    return reads, writes
+
+
 def influenced_by(source: Instruction, instructions: Iterable[Instruction]) -> set[str]:
     """The registers that ``instructions``, run in any order, can compute from the result of ``source``."""
-    effects = [reads_and_writes(instruction) for instruction in instructions]
+    effects = [flow_of_values(instruction) for instruction in instructions]
     influenced = reads_and_writes(source)[1]
     while more := {key for reads, writes in effects if reads & influenced for key in writes} - influenced:
         influenced |= more
     return influenced
+
+
+def steady_in(loop: Iterable[Instruction]) -> Callable[[str], bool]:
+    """Tells the registers that are the same in each turn of a loop, for as long as memory is."""
+    effects = [flow_of_values(instruction) for instruction in loop]
+    changing = {key for _, writes in effects for key in writes}
+    while True:
+        still = {key for reads, writes in effects if reads & changing for key in writes}
+        if still == changing:
+            return lambda key: key not in changing
+        changing = still

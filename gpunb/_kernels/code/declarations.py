@@ -31,10 +31,6 @@ class LocalArray:
     offset: int
 
 
-def _instructions(function: Function) -> list[Instruction]:
-    return [item for item in function.body if not isinstance(item, str)]
-
-
 def source_name(symbol: str) -> str:
     """``_ZZ6reducePfE4tile`` is ``tile``, declared in ``reduce``."""
     for match in re.finditer(r"E(\d+)(?=(\w+))", symbol):
@@ -51,7 +47,7 @@ def guess_type(variable: Variable, functions: Mapping[str, Function]) -> CType:
 
     def follow(function: Function, pointers: set[str], depth: int) -> None:
         scales: dict[str, int] = {}
-        for instruction in _instructions(function):
+        for instruction in function.instructions:
             opcode, operands = instruction.opcode, instruction.operands
             reads, writes = reads_and_writes(instruction)
             if opcode in ("mul", "shl") and isinstance(factor := operands[2], Literal):
@@ -76,7 +72,7 @@ def guess_type(variable: Variable, functions: Mapping[str, Function]) -> CType:
                 types.update(m for m in instruction.modifiers if re.fullmatch(r"[bsuf](8|16|32|64)", m))
 
     for function in functions.values():
-        if any(Symbol(variable.name) in instruction.operands for instruction in _instructions(function)):
+        if any(Symbol(variable.name) in instruction.operands for instruction in function.instructions):
             follow(function, set(), 0)
     # The compiler moves floats about as integers, but never the reverse.
     best = min(types or {variable.element}, key=lambda name: (name[0] != "f", element_size(name)))
@@ -101,7 +97,7 @@ def local_array_accesses(
 ) -> Iterator[tuple[Instruction, LocalArray]]:
     """Accesses that index a local array by name. Its neighbours on the stack would hide a small overrun."""
     arrays: dict[str, LocalArray] = {}
-    for instruction in _instructions(function):
+    for instruction in function.instructions:
         match instruction.opcode, instruction.operands:
             case "add", (Register(key), Register(base), Literal(int(offset))) if base.startswith("%SP@"):
                 if offset in declared and declared[offset][1].kind == "array":

@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from gpunb._kernels.errors import Unsupported
+
 _ARRAY, _CLASS, _ENUM, _PARAMETER, _MEMBER, _POINTER, _REFERENCE = 1, 2, 4, 5, 13, 15, 16
 _STRUCT, _UNION, _INHERITANCE, _BASE, _FUNCTION, _VARIABLE = 19, 23, 28, 36, 46, 52
 _LOCATION, _NAME, _BYTE_SIZE, _BIT_SIZE, _UPPER_BOUND, _ORIGIN, _COUNT = 2, 3, 11, 13, 47, 49, 55
@@ -16,7 +18,14 @@ _LOW_PC, _CALL_FILE, _CALL_LINE = 17, 88, 89
 _FIXED_FORMS = {5: 2, 6: 4, 7: 8, 11: 1, 12: 1, 14: 4, 16: 4, 17: 1, 18: 2, 19: 4, 20: 8, 23: 4, 25: 0}
 _BLOCK_FORMS = {3: 2, 4: 4, 10: 1}
 _ADDRESS_FORM, _STRING_FORM = 1, 8
+#: An attribute in another form is left out. Those not named here are numbers.
+_READ_AS: dict[int, Any] = {
+    **dict.fromkeys([_NAME, _LINKAGE_NAME, _LOW_PC], str),
+    _LOCATION: tuple,
+    _MEMBER_LOCATION: (tuple, int),
+}
 _KIND_OF_ENCODING = {2: "b", 4: "f", 5: "i", 6: "i"}
+_SIZES = {"b": (1,), "f": (2, 4, 8), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8)}
 
 
 @dataclass(frozen=True)
@@ -102,15 +111,16 @@ class _Section:
 
 class DebugInfo:
     def __init__(self, sections: str) -> None:
-        self._entries = dict(_read_entries(sections))
+        try:
+            self._entries = dict(_read_entries(sections))
+        except (LookupError, ValueError, OverflowError):
+            raise Unsupported("this kernel, as it cannot read the compiler's debug information") from None
         self._functions: dict[str, _Entry] = {}
         self._variables: dict[str, dict[int, _Entry]] = {}
         for entry in self._entries.values():
             if entry.tag == _FUNCTION and _DECLARATION not in entry.attributes:
                 self._functions[self._get(entry, _LINKAGE_NAME) or self._get(entry, _NAME)] = entry
-            elif entry.tag in (_VARIABLE, _PARAMETER) and isinstance(
-                at := entry.attributes.get(_LOCATION), tuple
-            ):
+            elif entry.tag in (_VARIABLE, _PARAMETER) and (at := entry.attributes.get(_LOCATION)):
                 self._variables.setdefault(at[0], {})[at[1]] = entry
 
     def inlined_calls(self) -> Iterator[tuple[str, int, int]]:
@@ -141,10 +151,11 @@ class DebugInfo:
         ]
 
     def _get(self, entry: _Entry, attribute: int) -> Any:
-        origin = entry.attributes.get(_ORIGIN) or entry.attributes.get(_SPECIFICATION)
-        if attribute in entry.attributes or origin not in self._entries:
-            return entry.attributes.get(attribute)
-        return self._get(self._entries[origin], attribute)
+        """Looks in an inlined copy, then in its definition, then in that one's declaration."""
+        for link in (_ORIGIN, _SPECIFICATION):
+            if attribute not in entry.attributes:
+                entry = self._entries.get(entry.attributes.get(link, 0), entry)
+        return entry.attributes.get(attribute)
 
     def _declaration(self, entry: _Entry) -> tuple[str, CType]:
         return self._get(entry, _NAME) or "", self._type_of(entry, ())
@@ -160,8 +171,8 @@ class DebugInfo:
         enclosing += (reference,)
         if name == "__half":
             return CType("half", "number", 2, np.dtype(np.float16))
-        if entry.tag in (_BASE, _ENUM) and size in (1, 2, 4, 8):
-            kind = "i" if entry.tag == _ENUM else _KIND_OF_ENCODING.get(entry.attributes[_ENCODING], "u")
+        kind = "i" if entry.tag == _ENUM else _KIND_OF_ENCODING.get(entry.attributes.get(_ENCODING, 0), "u")
+        if entry.tag in (_BASE, _ENUM) and size in _SIZES[kind]:
             return CType(name, "number", size, np.dtype(f"{kind}{size}"))
         if entry.tag in (_STRUCT, _CLASS, _UNION):
             return CType(name, "struct", size, fields=tuple(self._fields(entry, enclosing)))
@@ -209,7 +220,8 @@ def _read_entries(sections: str) -> Iterator[tuple[int, _Entry]]:
             parents.pop()
             continue
         tag, has_children, forms = layouts[code]
-        entry = _Entry(tag, {name: info.attribute(form) for name, form in forms})
+        values = {name: info.attribute(form) for name, form in forms}
+        entry = _Entry(tag, {name: v for name, v in values.items() if isinstance(v, _READ_AS.get(name, int))})
         parents[-1].children.append(entry)
         parents += [entry] if has_children else []
         yield offset, entry

@@ -1,29 +1,44 @@
-"""Stand-ins for the C headers that kernels habitually include. NVRTC has none, and builds most of them in."""
+"""Stand-ins for the headers that kernels habitually include. NVRTC has none, and builds much of them in."""
 
-_INTEGERS = """#pragma once
-typedef signed char int8_t; typedef unsigned char uint8_t;
-typedef short int16_t; typedef unsigned short uint16_t;
-typedef int int32_t; typedef unsigned int uint32_t;
-typedef long long int64_t; typedef unsigned long long uint64_t;
-typedef long long intptr_t; typedef unsigned long long uintptr_t;
-namespace std {
-using ::int8_t; using ::uint8_t; using ::int16_t; using ::uint16_t; using ::int32_t; using ::uint32_t;
-using ::int64_t; using ::uint64_t; using ::intptr_t; using ::uintptr_t; using ::size_t;
-}
-"""
 
-#: What <sys/types.h> gives a file that nvcc compiles.
-_SHORT_NAMES = (
-    "#pragma once\ntypedef unsigned int uint; typedef unsigned short ushort; typedef unsigned long ulong;\n"
-)
+def _in_std(names: str) -> str:
+    return "namespace std {" + "".join(f" using ::{name};" for name in names.split()) + " }\n"
+
+
+def _includes(names: str) -> str:
+    return "".join(f"#include <{name}>\n" for name in names.split())
 
 
 def _macros(**values: str) -> str:
     return "".join(f"#ifndef {name}\n#define {name} {value}\n#endif\n" for name, value in values.items())
 
 
+_SIGNED = {8: "signed char", 16: "short", 32: "int", 64: "long long"}
+_INTEGER_TYPES = {
+    **{f"int{kind}{bits}_t": name for bits, name in _SIGNED.items() for kind in ("", "_least", "_fast")},
+    "intptr_t": "long long",
+    "intmax_t": "long long",
+}
+_INTEGERS = "".join(
+    f"typedef {ctype} {name}; typedef unsigned {ctype.removeprefix('signed ')} u{name};"
+    + _in_std(f"{name} u{name}")
+    for name, ctype in _INTEGER_TYPES.items()
+)
+_INTEGER_LITERALS = """#ifndef INT64_C
+#define INT32_C(value) value
+#define UINT32_C(value) value##U
+#define INT64_C(value) value##LL
+#define UINT64_C(value) value##ULL
+#endif
+"""
+#: What <sys/types.h> gives a file that nvcc compiles.
+_SHORT_NAMES = """typedef unsigned int uint; typedef unsigned short ushort; typedef unsigned long ulong;
+typedef long ssize_t;
+"""
 _INTEGER_LIMITS = _macros(
     CHAR_BIT="8",
+    CHAR_MAX="SCHAR_MAX",
+    CHAR_MIN="SCHAR_MIN",
     SCHAR_MAX="127",
     SCHAR_MIN="(-128)",
     UCHAR_MAX="255",
@@ -40,8 +55,10 @@ _INTEGER_LIMITS = _macros(
     LLONG_MIN="(-LLONG_MAX - 1)",
     ULLONG_MAX="18446744073709551615ULL",
     INT8_MAX="127",
+    INT8_MIN="(-128)",
     UINT8_MAX="255",
     INT16_MAX="32767",
+    INT16_MIN="(-32768)",
     UINT16_MAX="65535",
     INT32_MAX="INT_MAX",
     INT32_MIN="INT_MIN",
@@ -50,11 +67,14 @@ _INTEGER_LIMITS = _macros(
     INT64_MIN="LLONG_MIN",
     UINT64_MAX="ULLONG_MAX",
     SIZE_MAX="ULONG_MAX",
+    RAND_MAX="INT_MAX",
 )
 _FLOAT_LIMITS = _macros(
     FLT_MAX="3.402823466e+38f",
     FLT_MIN="1.175494351e-38f",
     FLT_EPSILON="1.192092896e-07f",
+    FLT_MANT_DIG="24",
+    DBL_MANT_DIG="53",
     DBL_MAX="1.7976931348623157e+308",
     DBL_MIN="2.2250738585072014e-308",
     DBL_EPSILON="2.2204460492503131e-16",
@@ -66,35 +86,93 @@ _MATHS = _macros(
     HUGE_VAL="((double)INFINITY)",
     M_E="2.7182818284590452354",
     M_LOG2E="1.4426950408889634074",
+    M_LOG10E="0.43429448190325182765",
     M_LN2="0.69314718055994530942",
     M_LN10="2.30258509299404568402",
     M_PI="3.14159265358979323846",
     M_PI_2="1.57079632679489661923",
     M_PI_4="0.78539816339744830962",
     M_1_PI="0.31830988618379067154",
+    M_2_PI="0.63661977236758134308",
     M_2_SQRTPI="1.12837916709551257390",
     M_SQRT2="1.41421356237309504880",
     M_SQRT1_2="0.70710678118654752440",
 )
-_STD_FUNCTIONS = (
-    "abs fabs sqrt cbrt exp exp2 log log2 log10 pow sin cos tan asin acos atan atan2 sinh cosh tanh erf"
+_MATHS_FUNCTIONS = """fabs sqrt cbrt exp exp2 expm1 log log2 log10 log1p pow sin cos tan asin acos atan atan2
+    sinh cosh tanh asinh acosh atanh erf erfc lgamma tgamma floor ceil round lround trunc rint lrint nearbyint
+    fmod remainder modf frexp ldexp copysign nextafter fmin fmax fdim fma hypot"""
+_STD_MATHS = _in_std("abs isnan isinf isfinite signbit") + _in_std(
+    " ".join(f"{name} {name}f" for name in _MATHS_FUNCTIONS.split())
 )
-_STD_FUNCTIONS += " floor ceil round trunc fmod fmin fmax fma hypot isnan isinf isfinite"
-_STD_MATHS = "namespace std {" + "".join(f" using ::{name};" for name in _STD_FUNCTIONS.split()) + " }\n"
-_RUNTIME = '#include "sys/types.h"\n#include "math.h"\n#include "limits.h"\n'
+_STD_SIZES = _in_std("size_t ptrdiff_t")
+_RUNTIME = _includes("sys/types.h math.h limits.h")
+
+#: libcu++ has the C++ library's device-side parts, and takes seconds to compile.
+_STANDARD_LIBRARY = (
+    _includes(
+        "cmath cstdint cuda/std/array cuda/std/complex cuda/std/functional cuda/std/limits cuda/std/tuple"
+        " cuda/std/type_traits cuda/std/utility"
+    )
+    + """namespace std {
+using namespace ::cuda::std;
+template <class T> __device__ constexpr const T& min(const T& a, const T& b) { return b < a ? b : a; }
+template <class T> __device__ constexpr const T& max(const T& a, const T& b) { return a < b ? b : a; }
+}
+"""
+)
+
+#: What CUDA has dropped. The old shuffles took whichever threads were there.
+_OLD_NAMES = "".join(
+    f"#define __shfl{mode}(...) __shfl{mode}_sync(__activemask(), __VA_ARGS__)\n"
+    for mode in ("", "_up", "_down", "_xor")
+) + _macros(
+    saturate="__saturatef",
+    mul24="__mul24",
+    umul24="__umul24",
+    mulhi="__mulhi",
+    float_as_int="__float_as_int",
+    int_as_float="__int_as_float",
+    float_as_uint="__float_as_uint",
+    uint_as_float="__uint_as_float",
+)
+
+#: CUB's own refuses NVRTC, for the sake of its host side.
+_CUB = _includes(
+    " ".join(
+        f"cub/{scope}/{scope}_{name}.cuh"
+        for scope, names in {
+            "block": "discontinuity exchange histogram load radix_sort reduce scan store",
+            "warp": "reduce scan",
+        }.items()
+        for name in names.split()
+    )
+)
+
+#: Including these does no harm. A kernel that uses their C++ names gets ``gpunb_std.h``.
+_NOTHING_NEEDED = """stdio.h assert.h cassert stddef.h stdbool.h stdarg.h string.h memory.h malloc.h ctype.h
+    errno.h time.h ctime sys/time.h unistd.h device_launch_parameters.h device_functions.h cuda_profiler_api.h
+    helper_cuda.h helper_functions.h"""
+_CPP_LIBRARY = """algorithm array chrono complex fstream functional iomanip iostream limits memory numeric
+    random sstream stdexcept string tuple type_traits utility vector"""
 
 HEADERS = {
-    "gpunb_prelude.h": _RUNTIME + '#include "stdint.h"\n#include "float.h"\n',
-    "stdint.h": _INTEGERS + _INTEGER_LIMITS,
-    "sys/types.h": _SHORT_NAMES,
-    "limits.h": _INTEGER_LIMITS,
-    "float.h": _FLOAT_LIMITS,
-    "math.h": _MATHS,
-    "cmath": _MATHS + _STD_MATHS,
-    **dict.fromkeys(["cstdint", "inttypes.h"], '#include "stdint.h"\n'),
-    "climits": _INTEGER_LIMITS,
-    "cfloat": _FLOAT_LIMITS,
-    **dict.fromkeys(["cuda.h", "cuda_runtime.h", "cuda_runtime_api.h", "stdlib.h", "cstdlib"], _RUNTIME),
-    **dict.fromkeys(["stdio.h", "cstdio", "assert.h", "cassert", "stddef.h", "cstddef", "stdbool.h"], ""),
-    **dict.fromkeys(["string.h", "cstring", "device_launch_parameters.h", "device_functions.h"], ""),
+    name: f"#pragma once\n{text}"
+    for names, text in {
+        "gpunb_prelude.h": _RUNTIME + _includes("stdint.h float.h"),
+        "gpunb_std.h": _STANDARD_LIBRARY,
+        "gpunb_old_names.h": _OLD_NAMES,
+        "stdint.h": _INTEGERS + _INTEGER_LITERALS + _INTEGER_LIMITS + _STD_SIZES,
+        "cstdint inttypes.h cinttypes": _includes("stdint.h"),
+        "sys/types.h": _SHORT_NAMES,
+        "limits.h climits": _INTEGER_LIMITS,
+        "float.h cfloat": _FLOAT_LIMITS,
+        "math.h cmath": _MATHS + _STD_MATHS,
+        "cuda.h cuda_runtime.h cuda_runtime_api.h stdlib.h cstdlib": _RUNTIME + _STD_SIZES,
+        "cstdio": _in_std("printf"),
+        "cstring": _in_std("memcpy memset"),
+        "cub/cub.cuh": _CUB,
+        f"cstddef {_CPP_LIBRARY}": _STD_SIZES,
+        _NOTHING_NEEDED: "",
+    }.items()
+    for name in names.split()
 }

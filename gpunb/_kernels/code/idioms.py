@@ -1,25 +1,65 @@
 """Finds loads that only look like faults, by where their addresses come from and their values go."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
-from gpunb._kernels.code.dataflow import call_parts, influenced_by, reads_and_writes, registers
-from gpunb._kernels.code.flow import Graph
-from gpunb._kernels.code.ptx import Address, Instruction, Literal, Operand
+from gpunb._kernels.code.dataflow import (
+    call_parts,
+    influenced_by,
+    reads_and_writes,
+    registers,
+    stack_slot,
+    steady_in,
+)
+from gpunb._kernels.code.flow import MEETINGS, Graph
+from gpunb._kernels.code.ptx import Address, Function, Instruction, Literal, Operand, Symbol
 
 
-def polling_loads(graph: Graph) -> Iterator[Instruction]:
-    """Volatile loads that decide when a loop ends, as in ``while (*flag == 0);``."""
+def _is_volatile_load(instruction: Instruction) -> bool:
+    return instruction.opcode == "ld" and "volatile" in instruction.modifiers
+
+
+def _is_copy(instruction: Instruction) -> bool:
+    return instruction.opcode == "mov" or "param" in instruction.modifiers or bool(stack_slot(instruction))
+
+
+def _volatile_loads(instruction: Instruction, functions: Mapping[str, Function]) -> list[Instruction]:
+    """The instruction itself, or those of a helper that it calls and that only looks at memory."""
+    if instruction.opcode != "call":
+        return [instruction] * _is_volatile_load(instruction)
+    target = call_parts(instruction)[1]
+    body = (
+        functions[target.name].instructions if isinstance(target, Symbol) and target.name in functions else []
+    )
+    acts = any(each.opcode in MEETINGS or (each.opcode == "st" and not _is_copy(each)) for each in body)
+    return [] if acts else list(filter(_is_volatile_load, body))
+
+
+def polling_loads(graph: Graph, functions: Mapping[str, Function], has_fences: bool) -> Iterator[Instruction]:
+    """Volatile loads that a loop waits on, as in ``while (*flag == 0);``.
+
+    Such a loop repeats one test until memory changes. Where fences show that threads signal each other, it is
+    enough that the load decides when the loop ends: a scan's look-back waits for one tile after another.
+    """
+    everything = [instruction for block in graph.blocks for instruction in block.instructions]
+    copies = list(filter(_is_copy, everything))
+    polled: set[str] = set()
     for loop in graph.loops:
         instructions = [instruction for block in loop for instruction in block.instructions]
-        exits = set(registers(b.end.guard for b in loop if b.end and not loop.issuperset(b.successors)))
-        for load in instructions:
-            if (
-                load.opcode == "ld"
-                and "volatile" in load.modifiers
-                and exits & influenced_by(load, instructions)
-            ):
-                yield load
+        looks = [each for each in instructions if _volatile_loads(each, functions)]
+        if not looks:
+            continue
+        tests = set(filter(steady_in(instructions), registers(b.end.guard for b in loop if b.end)))
+        if has_fences:
+            tests.update(registers(b.end.guard for b in loop if b.end and not loop.issuperset(b.successors)))
+        for look in looks:
+            if tests & influenced_by(look, instructions):
+                polled |= influenced_by(look, copies)
+                yield from _volatile_loads(look, functions)
+    # The first look can come before the loop: `f = *flag; while (!f) f = *flag;`.
+    for look in everything if polled else ():
+        if (loads := _volatile_loads(look, functions)) and polled & influenced_by(look, copies):
+            yield from loads
 
 
 def first_guesses(graph: Graph, compares_and_swaps: Callable[[Instruction], bool]) -> Iterator[Instruction]:
@@ -36,10 +76,9 @@ def first_guesses(graph: Graph, compares_and_swaps: Callable[[Instruction], bool
     # Only copies and calls such as __float_as_int: a value that was computed with is more than a guess.
     instructions = [instruction for block in graph.blocks for instruction in block.instructions]
     copies = [
-        instruction
-        for instruction in instructions
-        if (instruction.opcode in ("mov", "call") or "param" in instruction.modifiers)
-        and not compares_and_swaps(instruction)
+        each
+        for each in instructions
+        if (_is_copy(each) or each.opcode == "call") and not compares_and_swaps(each)
     ]
     for load in instructions:
         if load.opcode == "ld" and reads_and_writes(load)[1] and expected & influenced_by(load, copies):

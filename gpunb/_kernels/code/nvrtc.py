@@ -13,21 +13,40 @@ SOURCE_NAME = "gpunb_kernel.cu"
 CHECKED_ARCHITECTURE = "compute_80"
 
 _INSTALL_ADVICE = 'Checking kernels needs NVRTC. Install it with: pip install "gpunb[kernels]"'
-_SIGNS_OF_HOST_CODE = re.compile(
+_SIGNS_OF_HOST_CODE = (
     r"host functions are not allowed|host variables are not allowed|explicitly annotated as a __host__"
-    r'|source file "(?:[iof]+stream|vector|string|chrono|random|algorithm|(?:sys/)?time\.h|helper_\w+\.h)"'
     r'|identifier "cuda[A-Z]\w+" is undefined|kernel launch from'
 )
-#: Given only to a source that misses them, since others may define them their own way.
-_NAMES_THAT_NVCC_KNOWS = re.compile(
-    r'identifier "(uint|ushort|ulong|u?int\w+_t|INFINITY|NAN|M_\w+|[A-Z]+_M(AX|IN)|FLT_EPSILON)" is undefined'
-)
-_PRELUDE = "--pre-include=gpunb_prelude.h"
-_HOST_CODE_ADVICE = (
-    "This looks like host code. Leave out main(), functions and variables with no __global__, __device__ or"
-    " __constant__, calls such as cudaMalloc, <<<...>>> launches and host headers such as <iostream>. The"
-    " launch and its arrays come from Python."
-)
+#: Options that make NVRTC take what nvcc takes, each with the complaint that calls for it. They are not given
+#: at once, since some are slow, and a source may define these names its own way.
+_REMEDIES = {
+    "--pre-include=gpunb_prelude.h": r'identifier "(uint|ushort|ulong|ssize_t|u?int\w+_t|U?INT\d+_C|INFINITY'
+    r'|NAN|HUGE_VALF?|M_\w+|[A-Z\d]+_M(AX|IN)|(FLT|DBL)_\w+)" is undefined',
+    "--pre-include=gpunb_std.h": r'namespace "std" has no member|name followed by "::".*\n.*\bstd::'
+    r'|identifier "(numeric_limits|swap|pair|complex|array)" is undefined',
+    "--device-int128": r"--device-int128",
+    "-Dregister=": r'"register" storage class',
+}
+#: For the check alone: no GPU keeps these shuffles' promise that a warp runs in step.
+_OLD_NAMES = r'"(__shfl(_up|_down|_xor)?|saturate|u?mul24|mulhi|float_as_u?int|u?int_as_float)" is undefined'
+_ADVICE = {
+    _SIGNS_OF_HOST_CODE: (
+        "This looks like host code. Leave out main(), functions and variables with no __global__, __device__"
+        " or __constant__, calls such as cudaMalloc, and <<<...>>> launches. The launch and its arrays come"
+        " from Python."
+    ),
+    "cannot open source file": (
+        "A header is missing. Leave it out if the kernel needs none of it, or give its folder with -I."
+    ),
+    f"{_OLD_NAMES}|without '.sync'": (
+        "This uses functions that CUDA has dropped, so it can be checked but not launched. Use the current"
+        " ones, such as __shfl_down_sync and __ballot_sync."
+    ),
+}
+
+
+class UnknownKernel(KernelCompileError):
+    """The source compiles, but ``Source.name`` is not a kernel's full name."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +97,7 @@ def _toolkit_includes() -> list[str]:
 def _compile(source: Source, target: tuple[str, ...], output: str) -> Compiled:
     nvrtc = _load()
     # The search can start a process, and most kernels include nothing.
-    includes = _toolkit_includes() if "include" in source.text else []
+    includes = _toolkit_includes() if "include" in "".join((source.text, *target)) else []
     own = [option for option in source.options if not re.match(r"-arch|--gpu-arch|-G$|-dopt|--dopt", option)]
     options = [option.encode() for option in (*target, *own, *includes)]
     names, texts = [name.encode() for name in HEADERS], [text.encode() for text in HEADERS.values()]
@@ -97,20 +116,29 @@ def _compile(source: Source, target: tuple[str, ...], output: str) -> Compiled:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
-            if _NAMES_THAT_NVCC_KNOWS.search(log) and _PRELUDE not in target:
-                return _compile(source, (*target, _PRELUDE), output)
-            raise KernelCompileError(_explain(log, source))
+            remedies = _REMEDIES | (
+                {"--pre-include=gpunb_old_names.h": _OLD_NAMES} if output == "PTX" else {}
+            )
+            more = [
+                option for option, sign in remedies.items() if option not in target and re.search(sign, log)
+            ]
+            if more and not re.search(_SIGNS_OF_HOST_CODE, log):
+                return _compile(source, (*target, *more), output)
+            if log.startswith("__nv_name_map"):
+                raise UnknownKernel(log)
+            raise KernelCompileError(_explain(log))
         symbol = nvrtc.nvrtcGetLoweredName(program, source.name.encode())[1].decode() if source.name else None
         return Compiled(fetch(output), symbol)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def _explain(log: str, source: Source) -> str:
+def _explain(log: str) -> str:
     log = re.sub(rf"{SOURCE_NAME}\((\d+)\)", r"line \1", log)
-    log = re.sub(r".*detected in (the|this) compilation.*|Compilation terminated\.", "", log).strip()
-    if _SIGNS_OF_HOST_CODE.search(log):
-        return f"{_HOST_CODE_ADVICE}\n\n{log}"
-    if log.startswith("__nv_name_map"):
-        return f"`{source.name}` does not name a __global__ function in this source.\n\n{log}"
-    return f"The kernel did not compile.\n\n{log}"
+    log = re.sub(
+        r".*detected in (the|this) compilation.*|Compilation terminated\.|Remark: The warn.*", "", log
+    ).strip()
+    advice = next(
+        (text for sign, text in _ADVICE.items() if re.search(sign, log)), "The kernel did not compile."
+    )
+    return f"{advice}\n\n{log}"

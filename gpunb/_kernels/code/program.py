@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpunb._kernels.code import declarations, idioms, ptx
 from gpunb._kernels.code.dataflow import call_parts
 from gpunb._kernels.code.dwarf import CType
 from gpunb._kernels.code.flow import Graph, build_graph
-from gpunb._kernels.code.nvrtc import SOURCE_NAME, Source, compile_for_checking
+from gpunb._kernels.code.nvrtc import SOURCE_NAME, Source, UnknownKernel, compile_for_checking
+from gpunb._kernels.code.parser import Module
 from gpunb._kernels.errors import CannotContinue, KernelCompileError
 
 
@@ -32,7 +33,7 @@ def _is_handoff(instruction: ptx.Instruction) -> bool:
 
 
 class Program:
-    def __init__(self, source: Source, module: ptx.Module, symbol: str) -> None:
+    def __init__(self, source: Source, module: Module, symbol: str) -> None:
         self.source, self.module, self.symbol = source, module, symbol
         self.debug = module.debug
         self.name = source.name or self.debug.function_name(self.symbol)
@@ -45,7 +46,7 @@ class Program:
         self._graphs: dict[str, Graph] = {}
         self._may_synchronise = self._directly_or_by_call(is_block_barrier)
         self._compares_and_swaps = self._directly_or_by_call(_is_compare_and_swap)
-        everything = [instruction for name in self.functions for instruction in self._instructions(name)]
+        everything = [each for function in self.functions.values() for each in function.instructions]
         #: Whether threads can order their accesses through fences.
         self.has_fences = any(map(_is_handoff, everything))
         self.has_compare_and_swap = any(map(_is_compare_and_swap, everything))
@@ -67,7 +68,7 @@ class Program:
     def graph(self, name: str) -> Graph:
         if name not in self._graphs:
             graph = build_graph(self.functions[name], self._may_synchronise)
-            self.atomic_loads.update(idioms.polling_loads(graph))
+            self.atomic_loads.update(idioms.polling_loads(graph, self.functions, self.has_fences))
             self.atomic_loads.update(idioms.first_guesses(graph, self._compares_and_swaps))
             self.padding_loads.update(idioms.padding_loads(graph))
             for variable in graph.function.variables.values():
@@ -98,9 +99,6 @@ class Program:
             KernelParameter(name or f"argument{i + 1}", ctype) for i, (name, ctype) in enumerate(declared)
         ]
 
-    def _instructions(self, name: str) -> Iterator[ptx.Instruction]:
-        return (item for item in self.functions[name].body if not isinstance(item, str))
-
     def _collect(self) -> None:
         wanted = [self.symbol]
         while wanted:
@@ -108,13 +106,12 @@ class Program:
             if name in self.functions or name in self.variables:
                 continue
             if self.module.defines(name):
-                self.functions[name] = self.module.function(name)
-                self.variables.update(self.functions[name].variables)
-                wanted += [symbol for i in self._instructions(name) for symbol in _symbols(i.operands)]
+                function = self.functions[name] = self.module.function(name)
+                self.variables.update(function.variables)
+                wanted += [symbol for i in function.instructions for symbol in _symbols(i.operands)]
             elif variable := self.module.variable(name):
                 self.variables[name] = variable
-                if not variable.element.endswith("8"):
-                    wanted += _symbols(variable.initial_values())
+                wanted += _symbols(variable.initial_values)
             elif name.startswith("%"):
                 self.special_registers.add(name)
 
@@ -131,7 +128,7 @@ class Program:
             return target.name in reaching if isinstance(target, ptx.Symbol) else bool(reaching)
 
         while more := {
-            n for n in self.functions.keys() - reaching if any(map(passes, self._instructions(n)))
+            n for n in self.functions.keys() - reaching if any(map(passes, self.functions[n].instructions))
         }:
             reaching |= more
         return passes
@@ -150,23 +147,43 @@ def _symbols(operands: Iterable[ptx.Operand]) -> Iterator[str]:
 @functools.lru_cache(maxsize=16)
 def load_programs(source: Source) -> tuple[Program, ...]:
     """The kernel that the source names, or else all that it has."""
-    compiled = compile_for_checking(source)
-    module = ptx.Module(compiled.image.rstrip(b"\0").decode(errors="replace"), SOURCE_NAME)
-    if compiled.symbol and compiled.symbol not in module.entries:
-        raise KernelCompileError(f"`{source.name}` is not a __global__ function.")
-    # CUB's headers define a kernel of their own.
-    symbols = (
-        [compiled.symbol] if compiled.symbol else [s for s in module.entries if not s.startswith("_ZN3cub")]
-    )
-    if not symbols:
+    try:
+        programs = _programs(source)
+    except UnknownKernel as error:
+        return (_without_its_namespace(source, str(error)),)
+    if not programs:
         raise KernelCompileError(
             "The source has no __global__ function. If the kernel is a template, name the instance to use,"
             ' as in name="reduce<float>".'
         )
+    return programs
+
+
+def _programs(source: Source) -> tuple[Program, ...]:
+    compiled = compile_for_checking(source)
     try:
-        return tuple(Program(source, module, symbol) for symbol in symbols)
+        module = Module(compiled.image.rstrip(b"\0").decode(errors="replace"), SOURCE_NAME)
+        if compiled.symbol and compiled.symbol not in module.entries:
+            raise KernelCompileError(f"`{source.name}` is not a __global__ function.")
+        # CUB's headers define a kernel of their own.
+        own = [symbol for symbol in module.entries if not symbol.startswith("_ZN3cub")]
+        return tuple(
+            Program(source, module, each) for each in ([compiled.symbol] if compiled.symbol else own)
+        )
     except CannotContinue as error:
         raise KernelCompileError(str(error)) from None
+
+
+def _without_its_namespace(source: Source, complaint: str) -> Program:
+    programs = _programs(replace(source, name=None))
+    named = [program for program in programs if program.name == source.name]
+    if len(named) == 1:
+        return named[0]
+    listed = f" It has {'; '.join(program.signature for program in programs)}." * bool(programs)
+    raise KernelCompileError(
+        f"`{source.name}` does not name one __global__ function in this source.{listed} A template needs its"
+        f' arguments, as in name="reduce<float>".\n\n{complaint}'
+    ) from None
 
 
 def load_program(source: Source) -> Program:

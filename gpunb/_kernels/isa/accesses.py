@@ -1,11 +1,12 @@
 """Loads, stores, atomics and fences."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpunb._kernels.arrays import Array
+from gpunb._kernels.arrays import Array, spread
 from gpunb._kernels.code.program import Program
 from gpunb._kernels.code.ptx import Address, Instruction, Literal, Operand, Parameter, Register
 from gpunb._kernels.errors import Unsupported
@@ -147,21 +148,30 @@ def copy_asynchronously(instruction: Instruction, program: Program) -> Step:
         return lambda frame: frame.machine.copies.wait(frame, int(groups_left(frame)[0]))
     if form not in (("async", "ca"), ("async", "cg")) or not isinstance(size := operands[2], Literal):
         raise unsupported(instruction)
-    reading, writing = (
-        _describe(instruction, program, use, "u32", int(size.value) // 4) for use in (Use.READ, Use.WRITE)
-    )
-    target, source = (
-        address_reader(instruction, operands[0], True),
-        address_reader(instruction, operands[1], False),
-    )
-    source_size = reader(operands[3] if len(operands) == 4 else size, "u32")
+    words = int(size.value) // 4
+    reading, writing = (_describe(instruction, program, use, "u32", words) for use in (Use.READ, Use.WRITE))
+    target = address_reader(instruction, operands[0], shared=True)
+    source = address_reader(instruction, operands[1], shared=False)
+    limit = operands[3] if len(operands) == 4 else size
+    is_flag = isinstance(limit, Register) and limit.bits == 1  # It then says whether to copy nothing.
+    read_limit = reader(limit, "pred" if is_flag else "u32")
 
     def step(frame: "Frame") -> None:
-        if (source_size(frame) != reading.width).any():
-            raise Unsupported("a `cp.async` that fills with zeros")
-        frame.machine.copies.start(
-            frame, writing, target(frame), frame.machine.memory.load(frame, reading, source(frame))
-        )
+        count, limits = frame.lanes.size, read_limit(frame)
+        wanted = spread(~limits * reading.width if is_flag else limits, count)
+        memory, address = frame.machine.memory, spread(source(frame), count)
+        values = np.zeros((words, count), np.uint32)
+        for nbytes in np.unique(wanted[wanted > 0]).tolist():
+            if nbytes % 4 or nbytes > reading.width:
+                raise Unsupported(f"a `cp.async` that reads {nbytes} bytes")
+            chosen = wanted == nbytes
+            readers = frame.for_access(frame.lanes[chosen])
+            # What is not read is filled with zeros.
+            piece = reading if nbytes == reading.width else replace(reading, count=1)
+            for at in range(0, nbytes, piece.width):
+                for index, loaded in enumerate(memory.load(readers, piece, address[chosen] + at), at // 4):
+                    values[index, chosen] = loaded
+        frame.machine.copies.start(frame, writing, target(frame), list(values))
 
     return step
 

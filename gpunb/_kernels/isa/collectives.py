@@ -57,7 +57,7 @@ def _mode(instruction: Instruction) -> str:
 
 def require_supported(instruction: Instruction) -> None:
     is_float_reduction = instruction.opcode == "redux" and "f32" in instruction.modifiers
-    if not _mode(instruction) or "sync" not in instruction.modifiers or is_float_reduction:
+    if not _mode(instruction) or is_float_reduction:
         raise unsupported(instruction)
 
 

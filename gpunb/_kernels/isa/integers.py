@@ -252,11 +252,13 @@ def _with_carry(instruction: Instruction, name: str) -> Step:
     def step(frame: "Frame") -> None:
         *factors, last = (read(frame) for read in readers)
         a, b = bits_of(multiply(*factors) if len(factors) == 2 else factors[0]), bits_of(last)
-        carry = (frame[CARRY.key] if carries_in else np.zeros(1)).astype(unsigned)
-        partial = a - b if subtract else a + b
-        total = partial - carry if subtract else partial + carry
+        # The hardware subtracts by adding the complement, so the flag means "no borrow". The compiler's
+        # 128-bit division relies on that when it follows `subc` with `addc`.
+        carry = (frame[CARRY.key] if carries_in else np.array([subtract])).astype(unsigned)
+        partial = a + (~b if subtract else b)
+        total = partial + carry
         write(frame, total)
         if carries_out:
-            frame[CARRY.key] = (a < b) | (partial < carry) if subtract else (partial < a) | (total < partial)
+            frame[CARRY.key] = (partial < a) | (total < partial)
 
     return step

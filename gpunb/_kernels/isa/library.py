@@ -76,6 +76,9 @@ def _free(frame: "Frame", address: Array) -> Array:
     return np.zeros(1, np.uint64)
 
 
-#: Each takes the caller's frame and the arguments. A failed ``assert`` ends its thread, so the machine
-#: handles it.
-FUNCTIONS: dict[str, Callable[..., Array]] = {"vprintf": _printf, "malloc": _malloc, "free": _free}
+#: By name and number of arguments. A failed ``assert`` ends its thread, so the machine handles it.
+FUNCTIONS: dict[tuple[str, int], Callable[..., Array]] = {
+    ("vprintf", 2): _printf,
+    ("malloc", 1): _malloc,
+    ("free", 1): _free,
+}

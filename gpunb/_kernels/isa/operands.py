@@ -79,6 +79,8 @@ def literal_value(literal: Literal, dtype: np.dtype[Any]) -> Array:
 
 def _register_reader(register: Register, dtype: np.dtype[Any]) -> Reader:
     key = register.key
+    if (register.bits == 1) != (dtype.kind == "b") or register.bits > 64:
+        raise Unsupported("a register of this type in this place")
     if register.negated:
         return lambda frame: ~frame[key]
     if register.bits not in (1, 8 * dtype.itemsize):

@@ -14,6 +14,8 @@ class Use(enum.Enum):
     READ = enum.auto()
     WRITE = enum.auto()
     VOLATILE_WRITE = enum.auto()
+    #: A volatile write after a fence, which sets a flag or frees a lock.
+    SIGNAL = enum.auto()
     ATOMIC_READ = enum.auto()
     ATOMIC = enum.auto()
     #: Atomic only towards the threads of its own block.
@@ -25,7 +27,7 @@ class Use(enum.Enum):
 
     @property
     def is_plain_write(self) -> bool:
-        return self in (Use.WRITE, Use.VOLATILE_WRITE)
+        return self in (Use.WRITE, Use.VOLATILE_WRITE, Use.SIGNAL)
 
     @property
     def verb(self) -> str:

@@ -74,11 +74,11 @@ class Calls:
         values = [frame[key] for key in registers(arguments)]
         if name in machine.program.functions:
             machine.schedule(self._enter(self._context(frame, name), frame.lanes, frame, values))
-        elif name in library.FUNCTIONS:
-            result = library.FUNCTIONS[name](frame, *values)
+        elif (name, len(values)) in library.FUNCTIONS:
+            result = library.FUNCTIONS[name, len(values)](frame, *values)
             frame.update(dict.fromkeys(registers(results), result))
             machine.resume(frame)
-        elif name == "__assertfail":
+        elif name == "__assertfail" and values:
             condition = machine.memory.peek_text(int(frame.lanes[0]), int(values[0][0]))
             machine.abort(frame, f"fails `assert({condition})`")
         else:

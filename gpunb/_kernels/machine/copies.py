@@ -42,7 +42,7 @@ class AsynchronousCopies:
             )
             if lands.any():
                 landed = _part(copy, lands)
-                waiters = Frame(frame.machine, frame.context, frame.block, landed.lanes, None)
+                waiters = frame.for_access(landed.lanes)
                 frame.machine.memory.store(
                     waiters, replace(copy.access, counted=False), landed.target, landed.values
                 )

@@ -72,6 +72,10 @@ class Frame(dict[str, Array]):
         """A frame for each mask over its threads. They stand at the end of the block."""
         return self._for_lanes([self.lanes[chosen] for chosen in choices])
 
+    def for_access(self, lanes: Array) -> "Frame":
+        """Some threads at this place, with no registers: enough to load or store."""
+        return Frame(self.machine, self.context, self.block, lanes, None)
+
     def _for_lanes(self, lane_sets: list[Array]) -> list["Frame"]:
         callers = [None] * len(lane_sets) if self.caller is None else self.caller._for_lanes(lane_sets)
         parts = [

@@ -78,6 +78,10 @@ class Handoffs:
         self._any_fence = True
         self.locks.fence(lanes, scopes.start, order.now)
 
+    def have_fenced(self, lanes: Array) -> Array:
+        fenced: Array = self._fenced[_BLOCK][:, lanes].any(0) if self._any_fence else np.zeros(1, bool)
+        return fenced
+
     def meet(self, lanes: Array, teams: Array, whole_block: bool, previous: Array) -> None:
         """At a barrier threads pool what they know, and a fence since ``previous`` counts for all."""
         self.locks.forget(lanes)
@@ -100,7 +104,7 @@ class Handoffs:
             self.locks.forget(lanes[~writes])
         threads = self._order.threads
         blocks = threads.block_of[lanes] + threads.blocks.start
-        releasing = writes & self._fenced[_BLOCK][:, lanes].any(0)
+        releasing = writes & self.have_fenced(lanes)
         watching = np.flatnonzero(reads & ~releasing)
         for place in np.unique(places[watching]).tolist() if self._channels else ():
             if place in self._channels:

@@ -15,6 +15,13 @@ _SIGN = np.int64(-(2**63))
 _WIDEST_CELL = 16
 _MAX_PENDING_READS = 1 << 22
 _ATOMICS = {Use.ATOMIC, Use.ATOMIC_READ, Use.BLOCK_ATOMIC}
+_NEVER_RACE = [
+    {Use.ATOMIC},
+    {Use.ATOMIC, Use.ATOMIC_READ},
+    {Use.ATOMIC, Use.SIGNAL},
+    {Use.ATOMIC_READ, Use.SIGNAL},
+    {Use.ATOMIC_READ, Use.VOLATILE_WRITE},
+]
 
 
 @dataclass(frozen=True)
@@ -144,10 +151,10 @@ class History:
     def _check(self, touch: Touch, changes: Array | None) -> None:
         for use, shadow in self._shadows.items():
             pair = {use, touch.use}
-            if self._is_settled(shadow.latest) or (use.only_reads and touch.use.only_reads):
-                continue
-            if pair == {Use.ATOMIC_READ, Use.VOLATILE_WRITE} or (
-                pair <= _ATOMICS and Use.BLOCK_ATOMIC not in pair
+            if (
+                self._is_settled(shadow.latest)
+                or (use.only_reads and touch.use.only_reads)
+                or pair in _NEVER_RACE
             ):
                 continue
             cells, lanes = self._cells(touch)

@@ -24,7 +24,10 @@ class Layout:
         self.symbols: dict[str, Array] = {}
         self._regions: dict[str, Region] = {}
         self._arrays = self._place_arrays(arguments)
-        self.parameters = arguments.pack([self._arrays[array].address for array in arguments.arrays])
+        self.parameters = arguments.pack(self._address_of)
+        for array, region in self._arrays.items():
+            if array.rows:
+                region.buffer.data[: array.nbytes] = array.table(self._address_of)
         code = memory.add("code", WORKSPACE, "const", 0).address
         self.functions = {code + 16 * index: name for index, name in enumerate(program.functions)}
         self.symbols.update({name: np.array([address]) for address, name in self.functions.items()})
@@ -41,6 +44,9 @@ class Layout:
             for array, region in self._arrays.items()
             if region.buffer.modified
         }
+
+    def _address_of(self, array: ArrayArgument) -> int:
+        return self._arrays[array].address
 
     def _place_arrays(self, arguments: Arguments) -> dict[ArrayArgument, Region]:
         regions = {}
@@ -87,13 +93,13 @@ class Layout:
 
     def _initial_bytes(self, variable: Variable) -> bytes:
         contents = bytearray()
-        for value in variable.initial_values():
+        for value in variable.initial_values:
             if isinstance(value, Literal) and element_size(variable.element) == 1:
                 contents.append(int(value.value) & 0xFF)
             elif isinstance(value, Literal):
                 contents += literal_value(value, DTYPES[variable.element]).tobytes()
-            elif value.name in self.symbols:
+            elif value.name in self.symbols and element_size(variable.element) == 8:
                 contents += (self.symbols[value.name] + value.offset).tobytes()
             else:
-                raise Unsupported(f"a pointer to `{value.name}`")
+                raise Unsupported(f"`{value.name}` in the initial value of `{variable.name}`")
         return bytes(contents)

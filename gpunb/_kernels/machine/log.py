@@ -38,6 +38,8 @@ _FIXES = {
     ),
     "mask": "Let every thread in the mask reach the call, or name only those that do: compute the mask with"
     " `__ballot_sync` before the branch.",
+    "outsider": "Fill whole warps, giving spare threads a neutral value, or drop the values that have no"
+    " source.",
     "counted": "Make the barrier's thread count equal the number of threads that reach it.",
 }
 
@@ -97,11 +99,15 @@ class Log:
             ("early-exit", *sorted(lines)), "early-exit", "warning", parties, comment, "returned"
         )
 
+    def undefined_shuffle(self, party: Party) -> None:
+        comment = "The value that comes back is undefined, which is harmless only if it goes unused."
+        self._add_meeting(("shuffle", *party.lines), "divergence", "note", [party], comment, "outsider")
+
     def race(self, region: Region, regions: dict[int, Region], conflict: Conflict) -> None:
         touch, threads = conflict.later, self._threads
         key = ("race", region.window, *sorted((touch.line, conflict.earlier_line)), conflict.same_value)
         meaningful = np.flatnonzero(~self.diverged[threads.block_of[conflict.lanes]])
-        if key in self.entries or not meaningful.size or (conflict.same_value and region.is_internal):
+        if key in self.entries or not meaningful.size or region.is_internal:
             return
         # The clearest example is two warps of one block, and failing that two threads of one warp.
         earlier_block, earlier = np.divmod(conflict.earlier_threads[meaningful], threads.per_block)
@@ -166,8 +172,13 @@ class Log:
         elif region.space == "local" and region.ctype.kind == "opaque":
             what, problem = "a local array", ", out of its bounds."
         else:
-            problem = f", but `{region.name}` has {region.length:,} element{'s' * (region.length != 1)}."
-            if region.space == "shared" and not region.ctype.size:
+            length = " x ".join(f"{extent:,}" for extent in region.shape or (region.length,))
+            problem = f", but `{region.name}` has {length} element{'s' * (length != '1')}."
+            if region.space == "shared" and not region.size:
+                fix = (
+                    "An `extern __shared__` array gets its size from the launch: give `shared_mem`, in bytes."
+                )
+            elif region.space == "shared" and not region.ctype.size:
                 fix = (
                     f"This array is as large as the launch's `shared_mem`, here {region.size:,} bytes. {fix}"
                 )
@@ -179,7 +190,8 @@ class Log:
             "out-of-bounds",
             Party(lanes, f"{access.use.verb} address {address % 2**64:#x} at line {line}", (line,)),
             ", which belongs to no array that the kernel was given.",
-            "Look for a null or unset pointer, or a wildly wrong index.",
+            "Look for a null or unset pointer, or a wildly wrong index. Give an array of pointers as a list"
+            " of arrays, since the check runs on copies.",
         )
 
     def failed_assertion(self, what: str, line: int, lanes: Array) -> None:

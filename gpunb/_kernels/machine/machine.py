@@ -11,7 +11,7 @@ from gpunb._kernels.arrays import Array
 from gpunb._kernels.code.flow import Block
 from gpunb._kernels.code.program import Program, is_block_barrier
 from gpunb._kernels.code.ptx import Instruction, Parameter, Symbol
-from gpunb._kernels.errors import CannotContinue, Unsupported
+from gpunb._kernels.errors import CannotContinue, Unsupported, WaitsForLaterBlocks
 from gpunb._kernels.isa.operands import unsupported
 from gpunb._kernels.isa.translate import translate_block
 from gpunb._kernels.machine.absence import Absence
@@ -30,6 +30,7 @@ from gpunb._kernels.shape import LaunchShape
 
 MAX_ITERATIONS = 1_000_000
 MAX_FRUITLESS_POLLS = 10_000
+_POLLS_BEFORE_WIDENING = 50
 #: Any loop may be waiting for another thread, so each gives way this often.
 _ITERATIONS_IN_A_TURN = 1024
 _CLOCKS = {"%clock", "%clock64", "%globaltimer", "%globaltimer_lo"}
@@ -57,7 +58,9 @@ class Machine:
     def load(self, arguments: Arguments) -> None:
         self.layout = Layout(self.memory, self.program, self.shape, arguments)
 
-    def run(self, blocks: range) -> None:
+    def run(self, blocks: range, could_widen: bool) -> None:
+        """If the caller ``could_widen`` the batch, a stall raises ``WaitsForLaterBlocks``."""
+        self._could_widen = could_widen
         self.threads = Threads(self.shape, blocks)
         for part in (self.order, self.memory, self.log):
             part.start_batch(self.threads)
@@ -204,12 +207,14 @@ class Machine:
             # A loop that reads new data, say for an atomicMax that seldom wins, is at work.
             (polls, then), activity = self._fruitless_polls, memory.changes + memory.plain_reads
             self._fruitless_polls = polls + 1 if then == activity else 0, activity
+            if self._could_widen and polls > _POLLS_BEFORE_WIDENING:
+                raise WaitsForLaterBlocks
             if polls > MAX_FRUITLESS_POLLS:
                 raise CannotContinue(
                     f"A loop passed the limit of {MAX_FRUITLESS_POLLS:,} looks at a value that no"
                     " thread changes.",
-                    "Look for a flag that is never set or a lock that is never freed. Blocks may not run at"
-                    " the same time, so one must not wait for a later one.",
+                    "Look for a flag that is never set or a lock that is never freed. A block can wait for"
+                    " a later one only if all of them fit on the GPU at once.",
                 )
         return waits or not self._iterations[latch] % _ITERATIONS_IN_A_TURN
 

@@ -280,9 +280,11 @@ class Memory:
         line, shared = access.line or frame.context.line, part.region.space == "shared"
         if access.counted:
             self.traffic.count(self._threads, access, line, shared, part.lanes, part.offsets)
-        use = (
-            Use.BLOCK_ATOMIC if access.use is Use.ATOMIC and access.block_scope and not shared else access.use
-        )
+        use = access.use
+        if use is Use.ATOMIC and access.block_scope and not shared:
+            use = Use.BLOCK_ATOMIC
+        elif use is Use.VOLATILE_WRITE and self._order.handoffs.have_fenced(part.lanes).all():
+            use = Use.SIGNAL
         if access.releases:
             self._order.handoffs.fence(part.lanes, access.block_scope)
         return Touch(use, line, self._order.stamp(line), part.lanes, index, access.width)

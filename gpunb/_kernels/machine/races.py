@@ -22,7 +22,11 @@ def without_echoes(findings: list[Finding]) -> list[Finding]:
     return [
         finding
         for finding in findings
-        if not ((finding.kind == "uninitialized" or finding.severity == "note") and _places(finding) <= raced)
+        if not (
+            (finding.kind == "uninitialized" or finding.severity == "note")
+            and finding.cell
+            and _places(finding) <= raced
+        )
     ]
 
 
@@ -52,7 +56,7 @@ def usual_fix(conflict: Conflict, first: ThreadGroup, second: ThreadGroup) -> st
             return "An atomic ending in `_block` protects only within a block. Use the plain one."
         return (
             "`__syncthreads()` does not reach across blocks. Give each block its own cells, use atomics, or"
-            " split the work into two launches."
+            " split the work into two launches. A flag or lock also needs `__threadfence()`."
         )
     barrier = "`__syncthreads()`"
     if first.threads[0] // WARP_SIZE == second.threads[0] // WARP_SIZE:
@@ -62,6 +66,8 @@ def usual_fix(conflict: Conflict, first: ThreadGroup, second: ThreadGroup) -> st
             f"Let one thread write each cell, or use an atomic. If both writes are meant, put {barrier}"
             " between them."
         )
+    if Use.ATOMIC in uses:
+        return f"An atomic protects only against other atomics. Put {barrier} between the two accesses."
     if first.line == second.line:
         return (
             f"Read into a variable, call {barrier}, and then write. To add to one cell from many threads,"

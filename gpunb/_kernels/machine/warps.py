@@ -30,6 +30,13 @@ def _gather(frames: list[Frame], operand: int, type_name: str) -> Array:
     )
 
 
+def _named(frame: Frame) -> Array:
+    """Each thread's mask. The old forms, such as ``__ballot``, have none, and take the threads at hand."""
+    if "sync" in _instruction(frame).modifiers:
+        return _gather([frame], -1, "u32")
+    return frame.machine.threads.warp_masks(frame.lanes)
+
+
 class _Roll:
     """Who has come to one kind of call, lane by lane, in the order of ``frames``."""
 
@@ -38,7 +45,7 @@ class _Roll:
         self.frames = frames
         self.lanes = np.concatenate([frame.lanes for frame in frames])
         self.warps, bits = threads.warp_of[self.lanes], threads.bit_of[self.lanes]
-        named = _gather(frames, -1, "u32").astype(np.int64)
+        named = np.concatenate(list(map(_named, frames))).astype(np.int64)
         self.unnamed = named & bits == 0
         self.masks = np.where(self.unnamed, bits, named)
         alike = (self.masks == self.masks[0]).all()
@@ -48,6 +55,10 @@ class _Roll:
 
     def frame_of(self, position: int) -> Frame:
         return self.frames[np.searchsorted(np.cumsum([f.lanes.size for f in self.frames]), position, "right")]
+
+
+def _call(roll: _Roll, line: int) -> str:
+    return f"`{collectives.name_of(_instruction(roll.frames[0]))}` at line {line}"
 
 
 class WarpMeetings:
@@ -97,6 +108,8 @@ class WarpMeetings:
         sources = self._perform(roll)
         if roll.missing.any() or roll.unnamed.any():
             self._judge(roll, sources)
+        elif sources is not roll.lanes:
+            self._note_outsiders(roll, sources)
         for frame in roll.frames:
             self._machine.resume(frame)
 
@@ -117,6 +130,18 @@ class WarpMeetings:
             start += frame.lanes.size
         return sources
 
+    def _note_outsiders(self, roll: _Roll, sources: Array) -> None:
+        """No fault in itself, since a sum over part of a warp often drops such values."""
+        threads = self._threads
+        places = threads.place_in_warp[roll.lanes] + sources - roll.lanes
+        if (outside := np.flatnonzero(roll.present >> places & 1 == 0)).size:
+            lanes, line = (
+                roll.lanes[outside[roll.warps[outside] == roll.warps[outside[0]]]],
+                roll.frame_of(outside[0]).line,
+            )
+            action = f"{_call(roll, line)} on a thread that the block or the mask does not have"
+            self._machine.log.undefined_shuffle(Party(np.sort(lanes), verb(lanes, f"call {action}"), (line,)))
+
     def _judge(self, roll: _Roll, sources: Array) -> None:
         threads, log, absence = self._threads, self._machine.log, self._machine.absence
         wrong = np.flatnonzero(
@@ -128,7 +153,7 @@ class WarpMeetings:
             if log.diverged[block]:
                 continue
             members = roll.teams == roll.teams[position]
-            call = f"`{collectives.name_of(_instruction(roll.frames[0]))}` at line {line}"
+            call = _call(roll, line)
             if roll.unnamed[position]:
                 lanes = np.sort(roll.lanes[roll.unnamed & (roll.warps == roll.warps[position])])
                 log.divergence(
