@@ -11,7 +11,7 @@ comma := ,
 INSTALL = $(BIN)/python -m pip install --quiet --no-build-isolation --editable \
 	'.[$(1),kernels$(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))]'
 
-.PHONY: lab test lint clean
+.PHONY: lab test lint bench wheel clean
 
 lab: $(VENV)/.lab
 	$(BIN)/jupyter lab $(firstword $(wildcard notebooks/01_*.ipynb)) $(ARGS)
@@ -24,6 +24,21 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# Zig's compiler builds for an older glibc than this machine's, with no container.
+wheel: TOOLS := $(abspath build/wheel-tools)
+wheel: ZIG := $(abspath build/wheel-tools)/bin/python -m ziglang
+wheel: ARCH := $(shell uname -m)
+wheel:
+	rm -rf build/wheel
+	$(PYTHON) -m venv --clear $(TOOLS)
+	$(TOOLS)/bin/python -m pip install --quiet auditwheel build patchelf ziglang
+	CC="$(ZIG) cc -target $(ARCH)-linux-gnu.2.28" CXX="$(ZIG) c++ -target $(ARCH)-linux-gnu.2.28" \
+		$(TOOLS)/bin/python -m build --wheel --outdir build/wheel -Cbuild-dir=
+	PATH="$(TOOLS)/bin:$$PATH" auditwheel repair --plat manylinux_2_28_$(ARCH) --only-plat -w dist build/wheel/*.whl
 
 clean:
 	rm -rf $(VENV) build dist
@@ -41,4 +56,8 @@ $(VENV)/.lab: $(VENV)/.tools pyproject.toml $(CORE)
 # With no GPU the tests still run CuPy's real pools, on pretend cards.
 $(VENV)/.test: $(VENV)/.tools pyproject.toml $(CORE)
 	PATH="$(abspath $(BIN)):$$PATH" $(call INSTALL,test) $(if $(GPU_EXTRA),,cupy-cuda13x)
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.test
+	PATH="$(abspath $(BIN)):$$PATH" $(call INSTALL,bench)
 	touch $@

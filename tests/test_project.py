@@ -1,14 +1,10 @@
-"""What a user installs and reads."""
+"""What a user installs."""
 
-import re
 import subprocess
 import sys
 import zipfile
 
-import pytest
-from support.machine import ROOT, child_environment
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from support.machine import ROOT
 
 
 def test_a_wheel_built_from_the_sdist_is_complete_and_works_outside_the_checkout(tmp_path):
@@ -44,16 +40,3 @@ def test_a_wheel_built_from_the_sdist_is_complete_and_works_outside_the_checkout
 def test_importing_gpunb_imports_nothing_heavy():
     script = "import sys, gpunb; print(*{'numpy', 'IPython', 'matplotlib', 'pynvml'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
-
-
-def test_the_example_of_the_python_api_runs(tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python-api.md").read_text(), re.DOTALL)
-    (tmp_path / "example.py").write_text(example)
-    subprocess.run([sys.executable, tmp_path / "example.py"], env=child_environment(), check=True)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!http)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -2,7 +2,9 @@
 
 import csv
 import json
+import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from support.figures import MiB
@@ -10,7 +12,7 @@ from support.figures import MiB
 import gpunb
 
 VERSION_1 = Path(__file__).parent / "data" / "version1.gpunb"
-MARKUP = "=</script><img src=x onerror=window.ran=1>$\\nope$\x1b[2J"
+MARKUP = "=</script><img src=x onerror=window.ran=1>$\\nope$\x1b[2J\uffff"
 
 
 @pytest.fixture
@@ -61,6 +63,11 @@ def test_the_trace_has_the_cells_the_spike_and_the_failure(saved, tmp_path):
     assert [event["args"]["requested"] for event in events if event["ph"] == "i"] == [200 * MiB]
 
 
+def test_drawing_one_adds_nothing_to_what_is_being_recorded(saved, recording, tmp_path):
+    saved.export(tmp_path / "t.png")
+    assert gpunb.save(tmp_path / "own.gpunb").peak() == 0
+
+
 def test_an_unknown_suffix_lists_the_known(saved, tmp_path):
     with pytest.raises(ValueError, match=r"use \.html, \.csv"):
         saved.export(tmp_path / "t.xlsx")
@@ -72,14 +79,13 @@ def test_names_stay_text(marked_up, tmp_path):
     for name in ("t.csv", "t.html", "t.svg"):  # a formula that is not valid would fail the plot
         marked_up.export(tmp_path / name)
     assert "<img" not in (tmp_path / "t.html").read_text() + (tmp_path / "t.svg").read_text()
+    assert ElementTree.parse(tmp_path / "t.svg").getroot().tag.endswith("svg")
     with (tmp_path / "t.csv").open(newline="") as file:
         assert {row["library"][:3] for row in csv.DictReader(file)} == {"'=<"}
 
 
 @pytest.mark.browser
 def test_the_page_needs_nothing_else_and_runs_only_its_own_script(marked_up, tmp_path):
-    import shutil
-
     from playwright.sync_api import sync_playwright
 
     marked_up.export(path := tmp_path / "page.html")

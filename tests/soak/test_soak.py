@@ -72,7 +72,7 @@ class User:
 @pytest.mark.timeout(600 + ALLOCATIONS // 20_000)
 @pytest.mark.parametrize("cards", ["pretend", pytest.param("real", marks=pytest.mark.gpu)])
 def test_nothing_crashes_sticks_drifts_or_grows(cards, new_kernel):
-    user = User(kernel := new_kernel())
+    user = User(new_kernel())
     if cards == "pretend":
         user.run("from support import pretend\npretend.install();")
     user.run("%load_ext gpunb\nimport gpunb, numpy\nfrom soak import workers\nview = None")
