@@ -22,7 +22,7 @@ def start() -> Recorder:
     recording = recorder.start()
     if recording not in _whole:
         _whole[recording] = Scope(recording.books)
-        report.unrecorded = RecorderFeed(recording).unrecorded
+        report.unrecorded = RecorderFeed.unrecorded
     return recording
 
 

@@ -63,8 +63,9 @@ class RecorderFeed:
 
         return unsubscribe
 
+    @staticmethod
     @contextlib.contextmanager
-    def unrecorded(self) -> Iterator[None]:
+    def unrecorded() -> Iterator[None]:
         was_muted = native.mute_thread(True)
         try:
             yield

@@ -38,7 +38,7 @@ def test_a_profiled_cell_that_raises_fails_as_it_would_and_still_reports(kernel)
     assert "SyntaxError" in kernel.run("%%gpumem\nx = = 1", fails=True).text
 
 
-@pytest.mark.parametrize("wait", ["time.sleep(60)", "await asyncio.sleep(60)"])
+@pytest.mark.parametrize("wait", ["time.sleep(60)", "while True: await asyncio.sleep(0.05)"])
 def test_an_interrupted_cell_reports(kernel, wait):
     kernel.run("import asyncio")
     reply = kernel.interrupt(f"%%gpumem\nnp.empty(8 * MiB, 'u1')\nprint('waiting', flush=True)\n{wait}")

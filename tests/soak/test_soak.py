@@ -64,6 +64,7 @@ class User:
     def footprint(self):
         """With nothing left that is meant to grow: a history, a view or a pool's cache."""
         self.run("view = None\n%gpumem pool off --device host")
+        self.kernel.run("1 / 0", fails=True)  # an interrupt's traceback holds what its frames held
         self.do_reload()
         time.sleep(0.3)
         return self.kernel.value("workers.footprint()")

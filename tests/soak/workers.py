@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import gc
 import os
 import random
@@ -16,6 +17,7 @@ import psutil
 
 import gpunb
 from gpunb._record import places, recorder
+from gpunb._views.timeline.widget import Watch
 
 THREADS, SLOTS, BURST = 16, 64, 2000
 
@@ -133,8 +135,25 @@ def fork():
         os._exit(status)
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("_", ctypes.c_size_t * 4), ("mapped", ctypes.c_size_t), ("__", ctypes.c_size_t * 2),
+                ("in_heaps", ctypes.c_size_t), ("___", ctypes.c_size_t * 2))  # fmt: skip
+
+
+def malloced():
+    """Unlike the resident size, this leaves out what `malloc` keeps for each thread."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = MallocInfo
+    with paused():
+        for worker in workers:
+            worker.slots[:] = [None] * SLOTS
+        return (info := mallinfo()).mapped + info.in_heaps
+
+
 def footprint():
     """`kept` counts what each load or view makes, and has to let go of."""
+    # An interrupt can come between the user's opening a widget and closing it.
+    [each.close() for each in gc.get_objects() if issubclass(type(each), Watch)]
     for _ in range(2):  # a class outlives its last instance by one collection
         gc.collect()
     kinds = collections.Counter(map(type, gc.get_objects()))
@@ -142,10 +161,11 @@ def footprint():
     return {
         "allocations": allocations(),
         "resident": psutil.Process().memory_info().rss,
+        "malloced": malloced(),
         "objects": kinds.total(),
-        "kept": {
-            kind.__name__: count
-            for kind, count in kinds.items()
+        "kept": collections.Counter(
+            kind.__name__
+            for kind in kinds.elements()
             if str(kind.__module__).startswith(parts) and not issubclass(kind, tuple)
-        },
+        ),
     }

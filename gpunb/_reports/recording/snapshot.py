@@ -74,6 +74,7 @@ def serve() -> NoReturn:
     """The child: a pickle on standard input, and a recording on standard output."""
     file = os.fstat(sys.stdin.fileno())
     _limit(resource.RLIMIT_CORE, 0)
+    _limit(resource.RLIMIT_STACK, 8 << 20)
     _limit(resource.RLIMIT_CPU, 2 + (file.st_size >> 20))
     _limit(resource.RLIMIT_AS, (512 << 20) + 30 * file.st_size)
     gc.disable()

@@ -9,6 +9,7 @@ import traitlets
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
+from gpunb._interrupts import uninterrupted
 from gpunb._reports.timeline import TimelineFeed
 from gpunb._views.timeline.live import LiveView
 from gpunb._views.timeline.messages import encode
@@ -29,6 +30,7 @@ class Watch(anywidget.AnyWidget):
     #: The model's id, which anywidget does not tell the script.
     _id = traitlets.Unicode().tag(sync=True)
 
+    @uninterrupted()
     def __init__(self, feed: TimelineFeed) -> None:
         self._stream = _Stream(self, feed)
         model_id = uuid.uuid4().hex
@@ -57,6 +59,7 @@ class Watch(anywidget.AnyWidget):
                 self._stream.picture.show({_WIDGET_VIEW: view})
             self._stream.is_shown = True
 
+    @uninterrupted()
     def close(self) -> None:
         """Stop updating, and leave a picture."""
         self._stream.end()
