@@ -28,7 +28,8 @@ lint: $(VENV)/.test
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-# Zig's compiler builds for an older glibc than this machine's, with no container.
+# Zig's compiler builds for an older glibc than this machine's, with no container. It must link to the
+# system's unwinder: glibc uses that one to end a daemon thread at exit, and a second one crashes then.
 wheel: TOOLS := $(abspath build/wheel-tools)
 wheel: ZIG := $(abspath build/wheel-tools)/bin/python -m ziglang
 wheel: ARCH := $(shell uname -m)
@@ -37,7 +38,8 @@ wheel:
 	$(PYTHON) -m venv --clear $(TOOLS)
 	$(TOOLS)/bin/python -m pip install --quiet auditwheel build patchelf ziglang
 	CC="$(ZIG) cc -target $(ARCH)-linux-gnu.2.28" CXX="$(ZIG) c++ -target $(ARCH)-linux-gnu.2.28" \
-		$(TOOLS)/bin/python -m build --wheel --outdir build/wheel -Cbuild-dir=
+		$(TOOLS)/bin/python -m build --wheel --outdir build/wheel -Cbuild-dir= \
+		-Ccmake.define.CMAKE_MODULE_LINKER_FLAGS="$$(cc -print-file-name=libgcc_s.so.1)"
 	PATH="$(TOOLS)/bin:$$PATH" auditwheel repair --plat manylinux_2_28_$(ARCH) --only-plat -w dist build/wheel/*.whl
 
 clean:
