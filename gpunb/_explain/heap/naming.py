@@ -71,7 +71,7 @@ class Namer:
         if self._is_array(path.node) or path.node not in self._children:
             return [path]
         if depth == MAX_DEPTH or _is_library_object(value):
-            return [path._replace(note=path.note or f"a {_CLASS['__name__'].__get__(type(value))}")]
+            return [path._replace(note=path.note or _CLASS["__name__"].__get__(type(value)))]
         members = self._members(path.node)
         is_container = issubclass(type(value), _CONTAINERS)
         # Items that share their arrays count too, although only one of them leads there first.
@@ -203,4 +203,4 @@ def _is_installed(module_name: object) -> bool:
 
 def _explain_opaque(name: str, value: Any) -> str:
     kind = _CLASS["__name__"].__get__(type(value))
-    return f"its cache; `{name}.cache_clear()` empties it" if kind == "_lru_cache_wrapper" else f"a {kind}"
+    return f"its cache; `{name}.cache_clear()` empties it" if kind == "_lru_cache_wrapper" else kind
