@@ -238,3 +238,11 @@ def test_a_traceback_without_arrays_is_left_for_the_debugger(kernel):
     kernel.run("x = block(); 1 / 0", fails=True)
     kernel.run("%gpumem gc --hidden")
     assert kernel.value("type(sys.last_value).__name__") == "ZeroDivisionError"
+
+
+def test_the_crumbs_that_drawing_leaves_get_no_row(kernel):
+    kernel.run("gc.collect(); gc.disable(); gpunb.plot().canvas.draw()")
+    try:
+        assert "uncollected cycles" not in kernel.value("[h.name for h in gpunb.holders()]")
+    finally:
+        kernel.run("gc.enable()")

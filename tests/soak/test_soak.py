@@ -89,4 +89,5 @@ def test_nothing_crashes_sticks_drifts_or_grows(cards, new_kernel):
 
     assert [each["kept"] for each in footprints] == [footprints[0]["kept"]] * len(footprints)
     middle, last = footprints[len(footprints) // 2], footprints[-1]
+    assert last["malloced"] - middle["malloced"] < 8 * MiB
     assert last["resident"] - middle["resident"] < 48 * MiB

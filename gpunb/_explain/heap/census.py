@@ -17,7 +17,7 @@ from gpunb._explain.heap.roots import Namespaces, Slot, running_functions
 from gpunb._reports.holders import HolderKind
 from gpunb._sources.base import BlockId, Source
 
-#: Modules, classes and functions hold many small tables of their own, which are left out below this.
+#: Modules, classes, functions and discarded figures hold many small tables, which get no row below this.
 MIN_INCIDENTAL_BYTES = 256 << 10
 MAX_SHARED_HOLDS = 5
 
@@ -212,7 +212,9 @@ class _Surveyor:
         )
         named = self._add_locals(dead_frames, "an earlier traceback", "garbage", blocks) if blocks else {}
         rest = {key: block for key, block in blocks.items() if key not in named}
-        self._keep(Finding("uncollected cycles", "garbage", rest, rest, "`%gpumem gc` frees them"))
+        if sum(block.size for block in rest.values()) >= MIN_INCIDENTAL_BYTES:
+            self._keep(Finding("uncollected cycles", "garbage", rest, rest, "`%gpumem gc` frees them"))
+        self._census.found.update(rest)
 
     def _add_library_caches(self) -> None:
         for source in self._sources:
