@@ -1,10 +1,10 @@
 """Launches on a real GPU, through CuPy."""
 
-import importlib.util
 from typing import Any
 
 import numpy as np
 
+from gpunb._cupy_start import why_no_cuda
 from gpunb._kernels.arguments import Arguments, ArrayArgument, write_back
 from gpunb._kernels.code.nvrtc import compile_for_gpu
 from gpunb._kernels.code.program import Program
@@ -15,11 +15,7 @@ _DEFAULT_SHARED_BYTES = 48 * 1024
 
 
 def is_available() -> bool:
-    if not importlib.util.find_spec("cupy"):
-        return False
-    import cupy
-
-    return bool(cupy.cuda.is_available())
+    return why_no_cuda() is None
 
 
 def launch(program: Program, shape: LaunchShape, arguments: Arguments) -> None:

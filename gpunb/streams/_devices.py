@@ -5,22 +5,11 @@ import operator
 import re
 from typing import Any, SupportsInt
 
+from gpunb._cupy_start import why_no_cuda
 from gpunb.streams import _host
 from gpunb.streams._backend import Device, Lane
 
 DeviceLike = str | SupportsInt | None
-
-
-@functools.cache
-def _why_no_cuda() -> str | None:
-    try:
-        import cupy
-
-        return None if cupy.cuda.runtime.getDeviceCount() else "there is no GPU"
-    except ImportError as error:
-        return f"CuPy cannot be imported ({error})"
-    except RuntimeError as error:
-        return f"CUDA does not start ({error})"
 
 
 @functools.cache
@@ -31,7 +20,7 @@ def _cuda() -> Any:
 
 
 def _require_cuda(what: object) -> Any:
-    if reason := _why_no_cuda():
+    if reason := why_no_cuda():
         raise ValueError(f"{what!r} needs a GPU, but {reason}. Without one, the device is 'host'.")
     return _cuda()
 
@@ -39,7 +28,7 @@ def _require_cuda(what: object) -> Any:
 def resolve(device: DeviceLike = None) -> Device:
     """``None`` is CuPy's current device, or the host: inside a host stream, or where there is no GPU."""
     if device is None:
-        if _host.is_current() or _why_no_cuda():
+        if _host.is_current() or why_no_cuda():
             return _host.HOST
         return _cuda().current_device()  # type: ignore[no-any-return]
     if isinstance(device, str):

@@ -3,13 +3,13 @@
 import contextlib
 import gc
 import itertools
+import os
 import signal
 import sys
 
 import numpy
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
-from support.machine import ROOT
 
 import gpunb
 from gpunb._interrupts import uninterrupted
@@ -21,7 +21,7 @@ def interrupt_at(step, work):
     reached = set()
 
     def trace(frame, event, _):
-        if not frame.f_code.co_filename.startswith(f"{ROOT}/gpunb/"):
+        if not frame.f_code.co_filename.startswith(os.path.dirname(gpunb.__file__) + os.sep):
             return None
         if event == "line" and (frame.f_code, frame.f_lineno) not in reached:
             reached.add((frame.f_code, frame.f_lineno))

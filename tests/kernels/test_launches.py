@@ -310,3 +310,15 @@ def test_unchecked_needs_a_gpu(monkeypatch):
     monkeypatch.setattr(gpu, "is_available", lambda: False)
     with pytest.raises(RuntimeError, match="needs CuPy and a GPU"):
         Kernel(FILL).unchecked(1, 4, (floats(), 4))
+
+
+def test_cupy_with_no_driver_is_no_gpu(isolated, monkeypatch):
+    import cupy
+
+    def no_driver():
+        raise cupy.cuda.runtime.CUDARuntimeError(35)
+
+    # As in CuPy 13.
+    monkeypatch.setattr(cupy.cuda, "is_available", no_driver)
+    monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", no_driver)
+    assert Kernel(FILL)(1, 4, (floats(), 4)).ran_on == "interpreter"

@@ -63,6 +63,7 @@ def test_threads_agree_with_cupys_own_counter(any_gpu):
     import cupy
 
     gpunb.start()
+    empty(1)  # threads that race to make CuPy 13's pool for a device get one each
     sys.setswitchinterval(1e-5)
 
     def churn(seed):

@@ -10,6 +10,7 @@ from cupy_backends.cuda import stream as backend_stream
 
 from gpunb import _faults
 from gpunb._core import native
+from gpunb._cupy_start import why_no_cuda
 from gpunb._devices import driver
 from gpunb._reports.devices import PINNED, cuda, ordinal
 from gpunb._reports.limits import AppliedLimit
@@ -79,7 +80,7 @@ class CupySource(Source):
         return errors
 
     def apply_limit(self) -> list[AppliedLimit]:
-        if not cupy.cuda.is_available():
+        if why_no_cuda():
             return []
         default, current = (
             cupy.get_default_memory_pool(),
