@@ -9,7 +9,7 @@ from gpunb._cluster.link import Reply
 from gpunb._cluster.messages import Update
 from gpunb._reports.cluster import Worker, WorkerState
 from gpunb._reports.status import Status
-from gpunb._reports.timeline import Bucket, DeviceTimeline, Failure, Sample, TaskPeak, splice, thinned
+from gpunb._reports.timeline import Bucket, DeviceTimeline, Failure, Sample, TaskPeak, splice
 
 MAX_FAILURES = 20
 #: A clock's offset is corrected once a reply shows it to be wrong by this much.
@@ -58,9 +58,7 @@ class WorkerHistory:
             for device in timeline.devices:
                 self.devices[device.device] = dataclasses.replace(device, buckets=())
                 history = self.buckets.setdefault(device.device, [])
-                splice(history, device.buckets)
-                if len(history) > max_buckets:
-                    history[:], self.has_merged = thinned(history, max_buckets * 3 // 4), True
+                self.has_merged |= splice(history, device.buckets, max_buckets)
             failures = self.failures | {(each.time, each.device): each for each in timeline.failures}
             self.failures = dict(list(failures.items())[-MAX_FAILURES:])
             self.tasks = tuple(dataclasses.replace(task, worker=self.name) for task in timeline.tasks)

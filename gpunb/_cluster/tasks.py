@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 
 from gpunb._record.recorder import Recorder
 from gpunb._record.scopes import Scope
-from gpunb._reports.devices import ordinal
+from gpunb._reports.devices import kind_of
 from gpunb._reports.timeline import TaskPeak
 
 #: Past this many, a worker counts new prefixes together.
@@ -75,6 +75,6 @@ def across_workers(peaks: Iterable[TaskPeak]) -> tuple[TaskPeak, ...]:
     """One row for each prefix and kind of device, highest first. Workers number their cards differently."""
     rows: dict[tuple[str, str], TaskPeak] = {}
     for peak in peaks:
-        key = peak.prefix, peak.device if ordinal(peak.device) is None else "cuda"
+        key = peak.prefix, kind_of(peak.device)
         rows[key] = _combined(rows[key], peak) if key in rows else peak
     return tuple(sorted(rows.values(), key=lambda row: (-row.peak, -row.rise, row.prefix)))

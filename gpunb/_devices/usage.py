@@ -23,6 +23,12 @@ def read_devices(with_pools: Iterable[str]) -> list[DeviceStatus]:
     return sorted(found, key=lambda status: devices.display_order(status.device))
 
 
+def read_room_for(device: str) -> DeviceStatus:
+    """The card or the RAM that ``device`` takes from. Pinned memory is a part of the RAM."""
+    owner = devices.HOST if device == devices.PINNED else device
+    return next(each for each in read_devices([owner]) if each.device == owner)
+
+
 def _why_no_card() -> str:
     return nvml.problem() or "NVML does not list this card"
 

@@ -13,12 +13,12 @@ import psutil
 from gpunb._core import native
 from gpunb._devices import driver
 from gpunb._devices.processes import other_processes
-from gpunb._devices.usage import read_devices
+from gpunb._devices.usage import read_room_for
 from gpunb._explain.heap import frames
 from gpunb._explain.holders import Inventory
 from gpunb._record import places, recorder
 from gpunb._record.recorder import Recorder
-from gpunb._reports.devices import HOST, PINNED, cuda, ordinal
+from gpunb._reports.devices import HOST, cuda, ordinal
 from gpunb._reports.holders import Cause, OutOfMemory
 from gpunb._reports.profile import PeakPart, Place
 from gpunb._sources.base import FailedRequest, Shortage
@@ -208,8 +208,7 @@ def _split_use(recording: Recorder, failure: FailedRequest) -> Iterable[PeakPart
 
 def _measure_room(recording: Recorder, failure: FailedRequest, limit: int | None) -> _Room:
     books, requested = recording.books, failure.requested or 0
-    ram_or_card = HOST if failure.device == PINNED else failure.device
-    status = next(each for each in read_devices([ram_or_card]) if each.device == ram_or_card)
+    status = read_room_for(failure.device)
     used = sum(each for each, _ in failure.pools.values())
     cached = sum(each for _, each in failure.pools.values())
     # The error's way up the stack has let go of temporaries.

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from gpunb._devices.usage import read_devices
-from gpunb._reports.devices import HOST, PINNED, parse_device
+from gpunb._devices.usage import read_room_for
+from gpunb._reports.devices import parse_device
 from gpunb._reports.profile import Profile
 from gpunb._reports.sizes import parse_limit, parse_size
 from gpunb._views import text
@@ -45,7 +45,7 @@ def overruns(profile: Profile, markers: Iterable[tuple[Sequence[Any], Mapping[st
         for measure, figure in (("peak", usage.peak), ("rise", usage.rise)):
             keys = (measure, usage.device), (measure, None)
             given = next((each[key] for each in budgets for key in keys if key in each), None)
-            limit = _bytes(given, _capacity(usage.device) if "%" in str(given) else None)
+            limit = _bytes(given, read_room_for(usage.device).total if "%" in str(given) else None)
             if limit is not None and figure > limit:
                 over = f"{size(figure - limit)} over the limit of {size(limit)}"
                 headings.append(Heading(f"{usage.device}: {measure} {size(figure, usage.bound)}, {over}"))
@@ -53,8 +53,3 @@ def overruns(profile: Profile, markers: Iterable[tuple[Sequence[Any], Mapping[st
             lines = [line for line in profile.lines + profile.earlier_lines if line.device == usage.device]
             parts += [*headings, *describe_peak(usage.peak, lines)]
     return text.render(parts)
-
-
-def _capacity(device: str) -> int | None:
-    owner = HOST if device == PINNED else device  # pinned memory is a part of the RAM
-    return next(each.total for each in read_devices([owner]) if each.device == owner)

@@ -1,7 +1,6 @@
 """Reads a recorder out as a ``Recording``."""
 
 import dataclasses
-import heapq
 import weakref
 
 from gpunb._interrupts import uninterrupted
@@ -11,7 +10,7 @@ from gpunb._record.recorder import Recorder
 from gpunb._record.scopes import Scope, make_profile
 from gpunb._reports.profile import LineUsage
 from gpunb._reports.recording import report
-from gpunb._reports.recording.report import MAX_LINES, Recording
+from gpunb._reports.recording.report import Recording, lines_to_keep
 
 #: The scope that lasts as long as each recording, and so knows the lines alive at its peak.
 _whole: weakref.WeakKeyDictionary[Recorder, Scope] = weakref.WeakKeyDictionary()
@@ -41,7 +40,6 @@ def whole_lines(recording: Recorder) -> tuple[LineUsage, ...]:
     if recording not in _whole:
         return ()
     profile = make_profile(_whole[recording].read(), recording.books.devices)
-    lines = profile.lines + profile.earlier_lines
-    largest = heapq.nlargest(MAX_LINES, lines, key=lambda line: (line.at_peak, line.allocated))
+    largest = lines_to_keep(profile.lines + profile.earlier_lines)
     # Library frames are recorded only inside profiles, so here they would not add up.
     return tuple(dataclasses.replace(line, frames=()) for line in largest)

@@ -20,6 +20,11 @@ def ordinal(device: str) -> int | None:
     return int(device.removeprefix("cuda:")) if device.startswith("cuda:") else None
 
 
+def kind_of(device: str) -> str:
+    """All cards are one kind, ``cuda``."""
+    return device if ordinal(device) is None else "cuda"
+
+
 def parse_device(device: object) -> str:
     """The standard name of a device given as people write it: ``"CUDA:1"``, ``1``, ``"cpu"``."""
     # CuPy's Device has an `id`; PyTorch's reads as "cuda:0".

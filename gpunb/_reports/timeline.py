@@ -1,6 +1,7 @@
 """Each device's usage over time. Times are seconds since recording began."""
 
 import bisect
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -39,10 +40,14 @@ class Bucket(NamedTuple):
         return sum(sample.last for sample in self.pools)
 
 
-def splice(history: list[Bucket], newer: Sequence[Bucket]) -> None:
-    """A later reading replaces everything from its first bucket on."""
+def splice(history: list[Bucket], newer: Sequence[Bucket], most: int = sys.maxsize) -> bool:
+    """A later reading replaces everything from its first bucket on. True if the history then had more than
+    ``most`` buckets, and so was thinned."""
     if newer:
         history[bisect.bisect_left(history, newer[0].start, key=lambda bucket: bucket.start) :] = newer
+    if is_too_long := len(history) > most:
+        history[:] = thinned(history, most * 3 // 4)
+    return is_too_long
 
 
 def thinned(buckets: Sequence[Bucket], most: int) -> list[Bucket]:

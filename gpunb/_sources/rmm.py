@@ -82,7 +82,6 @@ class _Probe(PoolProbe):
 
 
 class RmmSource(Source):
-    array_types = ()
     owner_types = (rmm.DeviceBuffer,)
 
     def __init__(self, books: Books) -> None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from gpunb._reports.cluster import ClusterCollection, ClusterStatus, Worker, WorkerPool, WorkerReleased
-from gpunb._reports.devices import ordinal
+from gpunb._reports.devices import kind_of
 from gpunb._views.parts import Column, Heading, Note, Part, Row, Table
 from gpunb._views.status import fullness
 from gpunb._views.style import shorten, size
@@ -55,15 +55,11 @@ def _heading(workers: Sequence[Worker]) -> Heading:
     return Heading("Dask", detail + f", and {gone:,} gone" * bool(gone))
 
 
-def _kind(device: str) -> str:
-    return device if ordinal(device) is None else "cuda"
-
-
 def _describe_hosts(pools: Sequence[WorkerPool], workers: Sequence[Worker]) -> Iterator[Part]:
     hosts = {worker.name: worker.host for worker in workers}
     groups: dict[tuple[str, str], list[WorkerPool]] = defaultdict(list)
     for pool in pools:
-        groups[hosts[pool.worker], _kind(pool.device)].append(pool)
+        groups[hosts[pool.worker], kind_of(pool.device)].append(pool)
     fullest = sorted(groups, key=lambda key: -sum(pool.used or 0 for pool in groups[key]))
     rows = []
     for host, kind in sorted(fullest[:MAX_ROWS_SHOWN]):

@@ -8,10 +8,10 @@ import random
 import time
 
 import pytest
+from support.figures import MiB
 
 ALLOCATIONS = int(os.environ.get("GPUNB_SOAK", 1_000_000))
 SEED = int(os.environ.get("GPUNB_SOAK_SEED", 0))
-MiB = 1 << 20
 
 
 class User:

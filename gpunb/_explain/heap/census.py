@@ -214,7 +214,8 @@ class _Surveyor:
         rest = {key: block for key, block in blocks.items() if key not in named}
         if sum(block.size for block in rest.values()) >= MIN_INCIDENTAL_BYTES:
             self._keep(Finding("uncollected cycles", "garbage", rest, rest, "`%gpumem gc` frees them"))
-        self._census.found.update(rest)
+        else:
+            self._census.found.update(rest)
 
     def _add_library_caches(self) -> None:
         for source in self._sources:

@@ -13,7 +13,7 @@ from gpunb._reports.profile import LineUsage
 from gpunb._reports.recording.errors import RecordingError
 from gpunb._reports.recording.layout import RECORDS, Clock, End, Header, Lines
 from gpunb._reports.recording.report import Recording
-from gpunb._reports.timeline import Band, Bucket, DeviceTimeline, Failure, Timeline, splice, thinned
+from gpunb._reports.timeline import Band, Bucket, DeviceTimeline, Failure, Timeline, splice
 
 MAX_DEVICES = 256
 MAX_POOLS = 256
@@ -79,9 +79,7 @@ class Contents:
         is_ordered = all(a.start <= b.start for a, b in itertools.pairwise(device.buckets))
         _require(is_ordered, "its buckets are out of order")
         history = self._buckets.setdefault(device.device, [])
-        splice(history, device.buckets)
-        if len(history) > MAX_BUCKETS:
-            history[:], self._has_merged = thinned(history, MAX_BUCKETS * 3 // 4), True
+        self._has_merged |= splice(history, device.buckets, MAX_BUCKETS)
 
     def recording(self) -> Recording:
         if not self._has_ended and not (self._header.followed and self._clock):

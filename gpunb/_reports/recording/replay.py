@@ -4,7 +4,6 @@ A snapshot has the state at its end, and a history that may have begun late or l
 levels are counted from zero, and then raised by whatever turns out to have been there from the start.
 """
 
-import heapq
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from gpunb._reports.codec import printable
 from gpunb._reports.devices import Bound, cuda
 from gpunb._reports.profile import LineUsage, Place
 from gpunb._reports.recording.errors import RecordingError
-from gpunb._reports.recording.report import MAX_LINES, Recording
+from gpunb._reports.recording.report import Recording, lines_to_keep
 from gpunb._reports.status import PoolStatus
 from gpunb._reports.timeline import Bucket, DeviceTimeline, Failure, Sample, Timeline
 
@@ -69,9 +68,8 @@ def _replay(segments: list[Any], traces: list[Any], written: float) -> Recording
         failures=tuple(failure for device in devices for failure in device.failures[-_MAX_FAILURES:]),
         merged=False,
     )
-    lines = (line for device in devices for line in device.lines())
-    largest = heapq.nlargest(MAX_LINES, lines, key=lambda line: (line.at_peak, line.allocated))
-    return Recording(timeline, tuple(largest), notes=tuple(notes))
+    lines = lines_to_keep(line for device in devices for line in device.lines())
+    return Recording(timeline, lines, notes=tuple(notes))
 
 
 def _size(value: Any) -> int:

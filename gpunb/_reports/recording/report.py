@@ -1,9 +1,10 @@
 """Everything that was recorded, detached from the process that recorded it."""
 
 import contextlib
+import heapq
 import os
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +77,10 @@ class Recording(Report):
         found = [each for each in self.devices if name in (None, each.device)]
         unused = DeviceTimeline(name or HOST, "", None, None, 0, "exact", (), ())
         return max(found, key=lambda each: each.peak, default=unused)
+
+
+def lines_to_keep(lines: Iterable[LineUsage]) -> tuple[LineUsage, ...]:
+    return tuple(heapq.nlargest(MAX_LINES, lines, key=lambda line: (line.at_peak, line.allocated)))
 
 
 def _view(name: str) -> Any:

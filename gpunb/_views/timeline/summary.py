@@ -19,7 +19,7 @@ def describe(timeline: Timeline) -> Iterator[Part]:
     for device in timeline.devices:
         yield Heading(device.device, figures(device))
         if device.peak:
-            yield Note(sparkline(device, axis), "plain")
+            yield Note(_sparkline(device, axis), "plain")
     yield from describe_tasks(timeline.tasks)
 
 
@@ -30,7 +30,7 @@ def figures(device: DeviceTimeline) -> str:
     return f"used {size(used)}, cached {size(cached)}, peak {size(device.peak, device.bound)}{capacity}"
 
 
-def sparkline(device: DeviceTimeline, axis: FoldedAxis) -> str:
+def _sparkline(device: DeviceTimeline, axis: FoldedAxis) -> str:
     highs = np.zeros(_WIDTH)
     for bucket in device.buckets:
         first, last = (axis.position([bucket.start, bucket.end]) / axis.length * _WIDTH).astype(int)
