@@ -37,12 +37,16 @@ def compare(
             batch()
             return time.perf_counter() - start
 
+    return alternate(lambda: timed(setting), lambda: timed(baseline), rounds)
+
+
+def alternate(time_with: Callable[[], float], time_without: Callable[[], float], rounds: int) -> Ratio:
     gc.collect()
     pairs = []
     for round_ in range(rounds):
         if round_ % 2:
-            without, with_ = timed(baseline), timed(setting)
+            without, with_ = time_without(), time_with()
         else:
-            with_, without = timed(setting), timed(baseline)
+            with_, without = time_with(), time_without()
         pairs.append((with_, without))
     return Ratio(statistics.median(a / b for a, b in pairs), statistics.median(b for _, b in pairs))

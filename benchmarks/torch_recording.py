@@ -5,11 +5,11 @@ It needs a GPU and transformers. Each timing is of a whole cell, with the work a
 
 import contextlib
 import functools
-import statistics
 import time
 
 import torch
 import transformers
+from paired import alternate
 from tabulate import tabulate
 
 import gpunb
@@ -44,7 +44,7 @@ def own_history():
 
 
 def ratio(work, setting, rounds):
-    """As in `paired`, but the setting's start and end are timed too."""
+    """As `paired.compare`, but the setting's start and end are timed too."""
 
     def timed(context):
         torch.cuda.synchronize()
@@ -55,12 +55,7 @@ def ratio(work, setting, rounds):
         return time.perf_counter() - start
 
     timed(setting)
-    pairs = []
-    for round_ in range(rounds):
-        order = (setting, contextlib.nullcontext) if round_ % 2 else (contextlib.nullcontext, setting)
-        first, second = map(timed, order)
-        pairs.append((first, second) if round_ % 2 else (second, first))
-    return statistics.median(a / b for a, b in pairs), statistics.median(b for _, b in pairs)
+    return alternate(lambda: timed(setting), lambda: timed(contextlib.nullcontext), rounds)
 
 
 def main():
@@ -85,8 +80,8 @@ def main():
 
     # Each has the rounds for a small difference, and for a large one.
     jobs = {
-        "5,000 times a + a": (add, 16, 2),
-        "GPT-2 step, 8 x 512 tokens": (step_on((8, 512)), 16, 8),
+        "5,000 times a + a": (add, 50, 4),
+        "GPT-2 step, 8 x 512 tokens": (step_on((8, 512)), 20, 10),
     }
     print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name()}")
     for title, (work, many, few) in jobs.items():
