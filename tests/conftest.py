@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -10,6 +11,9 @@ from support.machine import child_environment, has_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell's background job inherits an ignored SIGINT, and some tests send one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 IS_CHILD = "GPUNB_TEST_CHILD" in os.environ
 

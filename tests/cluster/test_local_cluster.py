@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from distributed import Client, LocalCluster, futures_of, wait
 from support.figures import MiB
+from support.waiting import eventually
 
 import gpunb
 from gpunb._cluster import clients
@@ -39,14 +40,6 @@ def client(cluster):
 def spike(client, key, nbytes, **where):
     """Far too short for sampling to see."""
     return client.submit(lambda n: np.empty(n, "u1").nbytes, nbytes, key=key, **where).result()
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 90
-    while not (result := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return result
 
 
 def states(client):
@@ -83,9 +76,11 @@ def test_peaks_are_exact_by_worker_and_by_task_prefix(client):
 
 def test_an_idle_cluster_has_no_news_and_a_spike_outside_any_task_is_some(client):
     feed = clients.feed(client, restart=False)
-    eventually(lambda: feed.poll() == (time.sleep(2) or feed.poll()))
+    assert eventually(lambda: feed.poll() == (time.sleep(2) or feed.poll()))
     client.run(lambda: np.empty(2 * MiB, "u1").size)
-    eventually(lambda: all(max(b.high for b in each.buckets) >= 2 * MiB for each in feed.read().devices))
+    assert eventually(
+        lambda: all(max(b.high for b in each.buckets) >= 2 * MiB for each in feed.read().devices)
+    )
 
 
 def test_a_task_that_fails_is_counted(client):
@@ -152,7 +147,7 @@ def test_a_stuck_worker_holds_nothing_up_and_comes_back(client):
         assert len(gpunb.collect(client=client).devices) == 1
     finally:
         os.kill(pid, signal.SIGCONT)
-    eventually(lambda: states(client) == ["running", "running"])
+    assert eventually(lambda: states(client) == ["running", "running"])
 
 
 def test_a_dead_workers_history_stays_and_its_successor_is_recorded(client):
@@ -160,7 +155,7 @@ def test_a_dead_workers_history_stays_and_its_successor_is_recorded(client):
     client.run(lambda: setattr(np, "kept", np.empty(33 * MiB, "u1")), workers=[doomed])
     name = next(each.name for each in gpunb.status(client=client).workers if each.address == doomed)
     os.kill(pid, signal.SIGKILL)
-    eventually(lambda: states(client) == ["gone", "running", "running"])
+    assert eventually(lambda: states(client) == ["gone", "running", "running"])
 
     successor = next(each for each in gpunb.status(client=client).workers if each.name == f"{name} (2)")
     spike(client, "fresh-1", 4 * MiB, workers=[successor.address])
@@ -212,7 +207,7 @@ def test_workers_that_are_threads_are_counted_once_and_the_history_outlives_the_
         naps = client.map(lambda n: (np.empty(n, "u1"), time.sleep(1))[1], [20 * MiB, 21 * MiB], key="nap")
         wait(naps)
         gpunb.status(client=client)
-    eventually(lambda: clients.monitor_of(client).stopped)
+    assert eventually(lambda: clients.monitor_of(client).stopped)
     status = gpunb.status(client=client)
     gpunb.stop()
     (peak,) = [pool.peak for pool in status.pools if pool.library == "numpy"]
@@ -290,7 +285,7 @@ def test_cupy_backed_arrays(any_gpu):
             assert client.gather(client.map(lambda block: block.get().mean(), futures_of(threes))) == [3] * 8
 
         del threes
-        eventually(lambda: not any(used for used, _ in client.run(read_counters).values()))
+        assert eventually(lambda: not any(used for used, _ in client.run(read_counters).values()))
         cached = sum(cached for _, cached in client.run(read_counters).values())
         assert gpunb.collect(client=client).freed("cuda:0") == cached >= 256 * MiB
         assert set(client.run(read_counters).values()) == {(0, 0)}

@@ -8,16 +8,10 @@ import time
 import numpy as np
 import pytest
 from support.figures import MiB
+from support.waiting import eventually
 
 import gpunb
 from gpunb._record import follow
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_after_kill_9_it_opens_with_all_but_the_last_second(new_kernel, tmp_path):
@@ -30,7 +24,7 @@ def test_after_kill_9_it_opens_with_all_but_the_last_second(new_kernel, tmp_path
     kernel.run("first = np.empty(5 << 20, 'u1')")
     kernel.run("np.empty(2**50, 'u1')", fails=True)
     kernel.client.execute("last = np.empty(40 << 20, 'u1')\ntime.sleep(1)\nos.kill(os.getpid(), 9)")
-    eventually(lambda: not kernel.manager.is_alive())
+    assert eventually(lambda: not kernel.manager.is_alive())
 
     recording = gpunb.load(tmp_path / "run.gpunb")
     assert (recording.is_complete, recording.peak()) == (False, 45 * MiB)
@@ -47,7 +41,7 @@ def test_it_may_end_in_mid_line(recording, tmp_path):
     gpunb.save(path := tmp_path / "run.gpunb", follow=True)
     written_at_once = len(path.read_bytes())
     np.empty(7 * MiB, "u1")
-    eventually(lambda: gpunb.load(path).peak() == 7 * MiB)
+    assert eventually(lambda: gpunb.load(path).peak() == 7 * MiB)
     data = path.read_bytes()
     for length in range(written_at_once, len(data), 23):
         (tmp_path / "cut.gpunb").write_bytes(data[:length])
@@ -58,7 +52,7 @@ def test_the_lines_keep_up_however_costly_they_are_to_read(recording, tmp_path, 
     monkeypatch.setattr(follow, "_LINES_TIME_SHARE", 1e-12)
     gpunb.save(path := tmp_path / "run.gpunb", follow=True)
     np.empty(7 * MiB, "u1")
-    eventually(lambda: gpunb.load(path).lines)
+    assert eventually(lambda: gpunb.load(path).lines)
     assert gpunb.load(path).lines[0].at_peak == 7 * MiB
 
 
@@ -73,7 +67,7 @@ def test_it_is_rewritten_as_it_grows_and_loses_nothing(recording, tmp_path, monk
         shrinkings += size > (size := path.stat().st_size)
     time.sleep(0.1)
     expected = gpunb.save(tmp_path / "whole.gpunb").devices[-1].buckets
-    eventually(lambda: gpunb.load(path).peak() == count)
+    assert eventually(lambda: gpunb.load(path).peak() == count)
     followed = gpunb.load(path).devices[-1].buckets
     assert [(b.start, b.high, b.pools) for b in followed] == [(b.start, b.high, b.pools) for b in expected]
 
@@ -97,7 +91,7 @@ def test_a_full_disk_gives_one_warning_and_the_file_still_opens(isolated, tmp_pa
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.warns(RuntimeWarning, match="switched off the saving to .*File too large") as caught:
         resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 30, before[1]))
-        eventually(lambda: len(caught))
+        assert eventually(lambda: len(caught))
         time.sleep(3 * follow.TICK_SECONDS)
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert (len(caught), gpunb.load(path).is_complete) == (1, False)

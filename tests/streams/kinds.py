@@ -75,13 +75,6 @@ class Cuda(Kind):
 cuda = functools.cache(Cuda)
 
 
-def eventually(condition, seconds=10):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.002)
-    return condition()
-
-
 def in_threads(function, count=1):
     """The results of ``function(index)`` from that many threads, all of which have ended."""
     outcomes = [None] * count

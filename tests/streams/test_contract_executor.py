@@ -11,7 +11,8 @@ import time
 import weakref
 
 import pytest
-from streams.kinds import SLOW, eventually, in_threads
+from streams.kinds import SLOW, in_threads
+from support.waiting import eventually
 
 from gpunb.streams import current
 

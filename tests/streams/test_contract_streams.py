@@ -6,7 +6,8 @@ import weakref
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from streams.kinds import SLOW, eventually, in_threads
+from streams.kinds import SLOW, in_threads
+from support.waiting import eventually
 
 from gpunb.streams import Event, Stream, current, handoff
 

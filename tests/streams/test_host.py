@@ -7,8 +7,9 @@ import threading
 import numpy
 import pytest
 import scipy.stats
-from streams.kinds import eventually, run_python
+from streams.kinds import run_python
 from support.machine import has_gpu
+from support.waiting import eventually
 
 from gpunb.streams import Stream, StreamExecutor, current, rng
 
