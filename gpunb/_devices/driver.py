@@ -65,16 +65,21 @@ def devices_with_context() -> list[int]:
     return [ordinal for ordinal in range(device_count() or 0) if has_context(ordinal)]
 
 
+def set_capture_mode(mode: int = _CAPTURE_MODE_RELAXED) -> int | None:
+    """For this thread, and by default so that its calls spare other threads' captures. Gives the old mode."""
+    exchanged = ctypes.c_int(mode)
+    return exchanged.value if _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(exchanged)) else None
+
+
 @contextlib.contextmanager
 def sparing_captures() -> Iterator[None]:
     """Without this, a question about one of the driver's pools ruins any graph that is being captured."""
-    mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
-    is_exchanged = _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    previous = set_capture_mode()
     try:
         yield
     finally:
-        if is_exchanged:
-            _call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+        if previous is not None:
+            set_capture_mode(previous)
 
 
 def current_pool(ordinal: int) -> int | None:

@@ -1,12 +1,11 @@
 """CUDA streams, through CuPy. Imported only once a GPU is known to be there."""
 
 import contextlib
-import ctypes
 import functools
+import sys
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -14,12 +13,12 @@ import cupy
 import numpy
 from cupy.cuda import driver, runtime
 
+from gpunb._devices.driver import set_capture_mode
 from gpunb.streams import _arrays, _devices, _keeper, _tracing
 from gpunb.streams._backend import Device, Lane, Mark
 from gpunb.streams._stream import Event, Stream, default_name, mismatch
 
 _NOT_READY = 600
-_CAPTURE_MODE_RELAXED = 2
 #: Handles up to this one name a default stream, of whichever device is current.
 _PER_THREAD_DEFAULT = 2
 #: Making and destroying an event each give up the GIL, which is costly when threads are competing for it.
@@ -42,20 +41,30 @@ class _CudaMark(Mark):
 
 
 class _RecycledMark(_CudaMark):
-    """A stream waits for the record that was the latest when it asked, so an event can be reused at once."""
+    """A stream waits for the record that was the latest when it asked, so an event can be reused at once.
 
-    def __init__(self, spares: deque[Any]) -> None:
+    The event is a bare handle. If a mark dies in a cycle, the collector runs the destructors of all that it
+    holds, and one of CuPy's events would be destroyed on its way back to the spares.
+    """
+
+    ptr = 0
+
+    def __init__(self, spares: list[int]) -> None:
         self._spares = spares
         try:
-            event = spares.pop()
+            self.ptr = spares.pop()
         except IndexError:
-            event = cupy.cuda.Event(disable_timing=True)
-        self._owner = event
-        self.ptr = event.ptr
+            self.ptr = runtime.eventCreateWithFlags(runtime.eventDisableTiming)
 
-    def __del__(self) -> None:
-        if hasattr(self, "ptr"):
-            self._spares.append(self._owner)
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        event, self.ptr = self.ptr, 0
+        if not event or is_finalizing():
+            return
+        if len(self._spares) < _SPARE_EVENTS:
+            self._spares.append(event)
+        else:
+            with contextlib.suppress(runtime.CUDARuntimeError):
+                runtime.eventDestroy(event)
 
 
 class CudaLane(Lane):
@@ -256,7 +265,7 @@ class CudaDevice(Device):
         self.ordinal = ordinal
         self.name = f"cuda:{ordinal}"
         self.default_lane = CudaLane(self, cupy.cuda.Stream.null)
-        self.spare_events: deque[Any] = deque(maxlen=_SPARE_EVENTS)
+        self.spare_events: list[int] = []
         #: Every CuPy pool that a block on this device was seen to come from.
         self.pools: set[weakref.ref[Any]] = set()
 
@@ -275,8 +284,7 @@ class CudaDevice(Device):
         _switch_to(self.ordinal)
 
     def stand_aside(self) -> None:
-        mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
-        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        set_capture_mode()
 
     def peer(self) -> Device:
         return current_device()

@@ -2,13 +2,15 @@
 
 import collections
 import concurrent.futures
+import gc
 import threading
 import time
 import types
 
 import pytest
 from streams import pretend_cuda
-from streams.kinds import eventually, in_threads
+from streams.kinds import in_threads
+from support.waiting import eventually
 
 from gpunb.streams import Event, Stream, StreamExecutor, current, handoff, timeline
 
@@ -18,8 +20,7 @@ Device = cupy.cuda.Device
 
 
 @pytest.fixture(autouse=True)
-def pool(monkeypatch):
-    monkeypatch.setattr("gpunb.streams._cuda.CudaDevice.stand_aside", lambda device: None)
+def pool():
     fresh = cupy.cuda.MemoryPool()
     cupy.cuda.set_allocator(lambda size: fresh.malloc(size))
     yield fresh
@@ -206,3 +207,17 @@ def test_a_worker_waits_once_its_stream_holds_too_much(monkeypatch):
         assert len(concurrent.futures.wait(futures, timeout=0.1).done) == 5
         gate.set()
     assert all(future.done() for future in futures)
+
+
+@pytest.mark.parametrize("futures", [3, 1500])
+def test_futures_that_die_in_a_cycle_leave_their_events_usable_and_few(futures):
+    for _ in range(2):
+        with StreamExecutor(1) as executor:
+            gate = cuda.shut_gate(cupy.cuda.Stream.null)
+            cycle = [executor.submit(int) for _ in range(futures)]
+            assert [future.result() for future in cycle] == [0] * futures
+            gate.set()
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+    assert cuda.live_handles() < 1200

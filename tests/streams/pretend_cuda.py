@@ -33,6 +33,9 @@ class Runtime:
         self._queue(self._stream(stream.ptr), [gate])
         return gate
 
+    def live_handles(self):
+        return len(self._device_of)
+
     def _stream(self, handle):
         return handle if handle > 2 else ("default", self.getDevice())
 

@@ -8,7 +8,8 @@ import types
 import numpy
 import pytest
 from streams import kinds
-from streams.kinds import SLOW, eventually, in_threads, run_python
+from streams.kinds import SLOW, in_threads, run_python
+from support.waiting import eventually
 
 from gpunb.streams import Event, Stream, StreamExecutor, current, handoff, rng, timeline
 
@@ -157,6 +158,19 @@ def test_a_result_is_not_reused_while_its_caller_reads_it(gpu, cupy, pool, reade
 
     with StreamExecutor(1) as executor:
         assert in_threads(fetch) == [ONES]
+
+
+def test_futures_that_die_in_a_cycle_leave_their_events_usable(gpu):
+    for value in range(5):
+        arrays = [gpu.zeros() for _ in range(8)]
+        with StreamExecutor(2) as executor:
+            cycle = [executor.submit(gpu.slow_fill, array, value, 0.005) for array in arrays]
+            for future, array in zip(cycle, arrays, strict=True):
+                future.result()
+                assert gpu.read(array) == [value] * 16
+        cycle.append(cycle)
+        del cycle, future
+        gc.collect()
 
 
 def test_a_chain_of_large_tasks_does_not_pile_up_memory(gpu, cupy, pool):
