@@ -5,7 +5,6 @@ import dataclasses
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from gpunb._cluster import folding
@@ -70,9 +69,6 @@ class ClusterFeed:
         if self._cells:
             undo.callback(self._cells.subscribe(listener))
         return undo.close
-
-    def unrecorded(self) -> AbstractContextManager[None]:
-        return self._cells.unrecorded() if self._cells else contextlib.nullcontext()
 
     def read(self, since: float = 0.0) -> Timeline:
         monitor = self._monitor

@@ -12,7 +12,7 @@ from gpunb._explain.holders import Inventory
 from gpunb._record import places, recorder
 from gpunb._record.recorder import Recorder
 from gpunb._reports.holders import Leak, Leaks
-from gpunb._reports.profile import DeviceUsage
+from gpunb._reports.profile import DeviceUsage, Place
 
 #: A cell must have run this often, leaving more behind each time.
 MIN_RUNS = 3
@@ -132,19 +132,14 @@ def _in_pools_without_lines(recording: Recorder) -> Iterator[Leak]:
             rising = list(itertools.takewhile(lambda run: run[1].net > 0, reversed(runs)))
             nets = [usage.net for _, usage in rising]
             if len(rising) >= MIN_RUNS and used * 2 > rising[0][1].end + rising[-1][1].start:
-                per_run = int(statistics.median_low(nets))
                 yield Leak(
-                    "",
-                    1,
-                    title,
-                    "<module>",
-                    rising[0][0],
-                    device,
-                    per_run,
-                    sum(nets),
-                    len(nets),
-                    "re-runs",
-                    None,
+                    **vars(Place(file="", line=1, source=title, function="<module>", cell=rising[0][0])),
+                    device=device,
+                    bytes_per_run=int(statistics.median_low(nets)),
+                    bytes=sum(nets),
+                    runs=len(nets),
+                    grows_with="re-runs",
+                    holder=None,
                 )
 
 

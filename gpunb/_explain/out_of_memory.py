@@ -58,8 +58,9 @@ class _Room:
     free: int | None
     used: int
     cached: int
-    cached_elsewhere: int
-    other_processes: int
+    #: Neither counts against a limit.
+    cached_elsewhere: int = 0
+    other_processes: int = 0
 
 
 def last_oom() -> OutOfMemory | None:
@@ -164,12 +165,10 @@ def _investigate(
     inventory = Inventory(recording)
     room = _measure_room(recording, failure, shortage.limit)
     rows = [row for row in inventory.rows() if row.device == device]
-    hidden = inventory.sizes(inventory.freed_by_collect(hidden=True))[device]
+    collectable = inventory.freed_by_collect(hidden=True)
     # What the failed code itself held is no waste: running it again needs that again.
     working = {key for each in inventory.census.findings if each.kind == "traceback" for key in each.frees}
-    waste = inventory.sizes(
-        {k: b for k, b in inventory.freed_by_collect(hidden=True).items() if k not in working}
-    )
+    waste = inventory.sizes({key: block for key, block in collectable.items() if key not in working})
     shortfall = None
     if requested is not None and room.free is not None:
         shortfall = max(requested - room.free - room.cached - room.cached_elsewhere - waste[device], 0)
@@ -189,7 +188,7 @@ def _investigate(
         largest_free_block=failure.largest_free_block,
         cached_elsewhere=room.cached_elsewhere,
         processes=() if room.is_limited else tuple(p for p in other_processes() if p.device == device),
-        hidden=hidden,
+        hidden=inventory.sizes(collectable)[device],
         hidden_names=tuple(inventory.census.hidden_names),
         shortfall=shortfall,
         parts=tuple(_split_use(recording, failure)),
@@ -223,28 +222,21 @@ def _measure_room(recording: Recorder, failure: FailedRequest, limit: int | None
         for pool, pool_limit in limits.items():
             pool_used, pool_cached = failure.pools[pool]
             if limit in (None, pool_limit) and pool_used + pool_cached + requested > pool_limit:
-                return _Room(
-                    pool_limit,
-                    True,
-                    max(pool_limit - pool_used - pool_cached, 0),
-                    pool_used,
-                    pool_cached,
-                    0,
-                    0,
-                )
+                free = max(pool_limit - pool_used - pool_cached, 0)
+                return _Room(pool_limit, True, free, pool_used, pool_cached)
         if limit and not limits and used + cached + requested > limit:  # since lifted
-            return _Room(limit, True, max(limit - used - cached, 0), used, cached, 0, 0)
+            return _Room(limit, True, max(limit - used - cached, 0), used, cached)
         if (
             failure.device == HOST
             and (process_limit := _process_limit(released_since))
             and process_limit[1] < requested
         ):
-            return _Room(process_limit[0], True, process_limit[1], used, cached, 0, 0)
+            return _Room(process_limit[0], True, process_limit[1], used, cached)
 
     asked = failure.pools.get(failure.pool if failure.pool is not None else -1)
     own_cache = asked[1] if asked else cached if len(failure.pools) == 1 else 0
-    free = None if status.free is None else max(status.free - released_since, 0)
-    return _Room(status.total, False, free, used, own_cache, cached - own_cache, status.other_processes or 0)
+    left = None if status.free is None else max(status.free - released_since, 0)
+    return _Room(status.total, False, left, used, own_cache, cached - own_cache, status.other_processes or 0)
 
 
 def _process_limit(released_since: int) -> tuple[int, int] | None:

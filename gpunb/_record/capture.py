@@ -9,7 +9,6 @@ from gpunb._record.feed import RecorderFeed
 from gpunb._record.recorder import Recorder
 from gpunb._record.scopes import Scope, make_profile
 from gpunb._reports.profile import LineUsage
-from gpunb._reports.recording import report
 from gpunb._reports.recording.report import Recording, lines_to_keep
 
 #: The scope that lasts as long as each recording, and so knows the lines alive at its peak.
@@ -21,7 +20,6 @@ def start() -> Recorder:
     recording = recorder.start()
     if recording not in _whole:
         _whole[recording] = Scope(recording.books)
-        report.unrecorded = RecorderFeed.unrecorded
     return recording
 
 

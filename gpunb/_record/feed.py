@@ -5,7 +5,6 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 
-from gpunb._core import native
 from gpunb._devices.usage import read_devices
 from gpunb._record import places
 from gpunb._record.recorder import Recorder
@@ -62,15 +61,6 @@ class RecorderFeed:
                 self._recorder.listeners.remove(listener)
 
         return unsubscribe
-
-    @staticmethod
-    @contextlib.contextmanager
-    def unrecorded() -> Iterator[None]:
-        was_muted = native.mute_thread(True)
-        try:
-            yield
-        finally:
-            native.mute_thread(was_muted)
 
     def _device_numbers(self) -> dict[str, int]:
         return {pool.device: self._books.devices.index(pool.device) for pool in self._books.pools}

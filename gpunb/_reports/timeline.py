@@ -3,7 +3,6 @@
 import bisect
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -171,6 +170,3 @@ class TimelineFeed(Protocol):
     def subscribe(self, listener: Callable[[], None]) -> Callable[[], None]:
         """Call ``listener`` from the kernel's own thread as cells start and end, and when recording
         stops. Gives the function that unsubscribes."""
-
-    def unrecorded(self) -> AbstractContextManager[None]:
-        """Leaves this thread's arrays out, so that drawing the timeline does not change it."""

@@ -236,3 +236,21 @@ def test_panels_fold_as_workers_join(open_notebook):
     wait_for_text(notebook, ".gpunb-panel[data-device='node03 GPUs']", "used 4.0 GiB")
     names = notebook.page.locator(".gpunb-title b").all_inner_texts()
     assert names == [f"node0{number} GPUs" for number in range(4)]
+
+
+def test_beside_a_card_the_host_gets_a_chart_only_once_there_is_something_to_see(open_notebook):
+    notebook = run_first(
+        open_notebook,
+        "from support import pretend; pretend.install()\nimport cupy as cp\n"
+        "x, few = cp.empty(1024, 'u1'), np.ones(8)\n%gpumem watch",
+        "print('panels:', len(gpunb.plot().axes))",
+        "many = np.ones(2**20)\nprint('now panels:', len(gpunb.plot().axes))",
+    )
+    wait_for_text(notebook, HOST, "used 64 B")
+    assert notebook.page.locator(".gpunb-chart:visible").count() == 1
+    notebook.run(2)
+    wait_for_text(notebook, ".jp-Notebook", "panels: 1")
+    notebook.run(3)
+    wait_for_text(notebook, ".jp-Notebook", "now panels: 2")
+    wait_for_text(notebook, HOST, "peak 8.0 MiB")
+    assert notebook.page.locator(".gpunb-chart:visible").count() == 2

@@ -1,14 +1,13 @@
 """One look at the heap: every holder, with the blocks that it reaches and would free."""
 
-import contextlib
-import gc
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType, TracebackType
 from typing import NamedTuple
 
+from gpunb._collector import collector_off
 from gpunb._core import native
 from gpunb._explain.heap import frames
 from gpunb._explain.heap.graph import MAX_OBJECTS, HeapGraph, Reference, TooManySteps
@@ -64,7 +63,8 @@ class Census:
 
 def take_census(sources: Iterable[Source], only_hidden: bool = False) -> Census:
     census = Census()
-    with _collector_off():
+    # Or the walk's own allocations would start a collection, and change what it looks at.
+    with collector_off():
         surveyor = _Surveyor(list(sources), census)
         try:
             surveyor.survey(only_hidden)
@@ -72,18 +72,6 @@ def take_census(sources: Iterable[Source], only_hidden: bool = False) -> Census:
             census.partial = "too many variables lead to the same large structures"
         del surveyor
     return census
-
-
-@contextlib.contextmanager
-def _collector_off() -> Iterator[None]:
-    """Or the walk's own allocations would start a collection, and change what it looks at."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class _Surveyor:

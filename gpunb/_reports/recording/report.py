@@ -1,10 +1,9 @@
 """Everything that was recorded, detached from the process that recorded it."""
 
-import contextlib
 import heapq
 import os
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +15,6 @@ from gpunb._reports.timeline import DeviceTimeline, Timeline
 
 #: The most lines that a recording keeps for the whole of it.
 MAX_LINES = 1000
-
-#: Keeps the arrays that draw a recording out of this process's own. Set when that starts, as views may not
-#: import the recorder.
-unrecorded: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 
 @dataclass(frozen=True, repr=False)

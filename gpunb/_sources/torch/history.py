@@ -1,6 +1,5 @@
 """Lines for ``%%gpumem``, from PyTorch's own history, which is on only while a profile is open."""
 
-import gc
 import operator
 from collections import Counter
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gpunb import _faults
+from gpunb._collector import collector_off
 from gpunb._core import native
 from gpunb._reports.devices import cuda
 from gpunb._sources.base import LineReport
@@ -129,18 +129,13 @@ class History:
         if not self._is_ours:
             return
         # Most of a snapshot's cost would be the collector's, looking at all its new lists.
-        was_on = gc.isenabled()
-        gc.disable()
-        try:
+        with collector_off():
             traces = torch.cuda.memory._snapshot()["device_traces"]
             self._set(enabled="all")
             events = [event for device, trace in enumerate(traces) for event in _read_trace(device, trace)]
             if any(len(trace) >= MAX_ENTRIES for trace in traces):
                 self._note(_OVERFLOWED)
             del traces
-        finally:
-            if was_on:
-                gc.enable()
         for profile in self._profiles.values():
             profile.events += events
 

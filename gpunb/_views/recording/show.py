@@ -2,10 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
-from gpunb._reports.recording import report
 from gpunb._reports.recording.files import PathLike
 from gpunb._reports.recording.report import Recording
 from gpunb._reports.timeline import MAX_BANDS_DRAWN, Timeline
@@ -35,9 +33,6 @@ class SavedFeed:
 
     def subscribe(self, listener: Callable[[], None]) -> Callable[[], None]:
         return lambda: None
-
-    def unrecorded(self) -> AbstractContextManager[None]:
-        return report.unrecorded()
 
 
 def watch(recording: Recording) -> Any:

@@ -7,13 +7,14 @@ from typing import Any
 
 from IPython.display import display
 
+from gpunb._muting import unrecorded
 from gpunb._reports.timeline import TimelineFeed
 from gpunb._views.timeline.live import LiveView
 
 
 def picture_bundle(feed: TimelineFeed) -> tuple[dict[str, Any], dict[str, Any]]:
     timeline = feed.read()
-    with feed.unrecorded():
+    with unrecorded():
         from gpunb._views.timeline import plot  # importing matplotlib makes arrays too
 
         png, size = plot.draw(timeline)._repr_png_()

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator
 
+from gpunb._reports.devices import HOST, PINNED
 from gpunb._reports.recording.files import PathLike, replacing
 from gpunb._reports.timeline import DeviceTimeline, Timeline
 from gpunb._views import text
@@ -26,6 +27,7 @@ _CEILING_SHARE = 0.4
 _WIDTH_INCHES, _PANEL_INCHES, _MARGIN_INCHES = 9.5, 2.0, 0.45
 _TEXT_LINE_INCHES = 0.135
 _MAX_PANELS = 16
+_LOWEST_TOP = 1 << 20
 _PNG_DPI = 150
 #: Names come from users and files, so a `$` in one is no formula.
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -46,7 +48,7 @@ class TimelineFigure(Figure):
 
 
 def draw(timeline: Timeline) -> TimelineFigure:
-    used = [device for device in timeline.devices if device.peak] or list(timeline.devices[-1:])
+    used = _worth_panels(timeline) or list(timeline.devices[-1:])
     highest = {device.device for device in heapq.nlargest(_MAX_PANELS, used, key=lambda each: each.peak)}
     devices = [device for device in used if device.device in highest]
     tasks = text.render(list(describe_tasks(timeline.tasks))).splitlines()
@@ -77,6 +79,16 @@ def draw(timeline: Timeline) -> TimelineFigure:
     return figure
 
 
+def _worth_panels(timeline: Timeline) -> list[DeviceTimeline]:
+    """Beside a card, the host's odd few bytes would make an empty panel."""
+    used = [device for device in timeline.devices if device.peak]
+    on_host = {HOST, PINNED}
+    if all(each.device in on_host for each in used):
+        return used
+    optional = on_host - {failure.device for failure in timeline.failures}
+    return [each for each in used if each.device not in optional or each.peak >= _LOWEST_TOP]
+
+
 def _draw_bands(axes: Axes, timeline: Timeline, axis: FoldedAxis) -> None:
     ink = matplotlib.rcParams["text.color"]
     spans = [axis.position([band.start, band.end or timeline.now]) for band in timeline.bands]
@@ -105,7 +117,7 @@ def _draw_device(axes: Axes, device: DeviceTimeline, axis: FoldedAxis) -> None:
         if bucket.pools:
             samples[: len(bucket.pools), index] = bucket.pools
     used, cached = samples[..., 2], samples[..., 3]
-    top = max((used + cached).sum(axis=0).max(initial=0), device.peak, 1 << 20)
+    top = max((used + cached).sum(axis=0).max(initial=0), device.peak, _LOWEST_TOP)
     if ceiling and top >= ceiling * _CEILING_SHARE:
         label = f"{'limit' if device.limit else 'capacity'}, {size(ceiling)}"
         axes.axhline(ceiling, color=ALERT, linestyle=(0, (5, 3)), linewidth=1, label=label)

@@ -3,6 +3,7 @@
 import sys
 from typing import TYPE_CHECKING
 
+from gpunb._muting import unrecorded
 from gpunb._reports.recording.files import PathLike
 from gpunb._reports.timeline import Timeline, TimelineFeed
 
@@ -33,7 +34,7 @@ def watch(feed: TimelineFeed, static: bool = False) -> "Watch | StaticWatch | Ti
 
 def plot(feed: TimelineFeed, path: PathLike | None) -> "Figure":
     feed.poll()
-    with feed.unrecorded():
+    with unrecorded():
         from gpunb._views.timeline.plot import draw  # importing matplotlib makes arrays too
 
         figure = draw(feed.read())

@@ -1,5 +1,13 @@
 // One device: its figures as text, its chart and its legend.
 
+// As in plot.py: beside a card, the host's odd few bytes would make an empty chart.
+function worthCharts(devices, failures) {
+  const used = devices.filter(({ peak }) => peak);
+  const isOnHost = ({ device }) => device === "host" || device === "pinned";
+  const isEmpty = (each) => isOnHost(each) && each.peak < 2 ** 20 && !failures.some(([, device]) => device === each.device);
+  return used.every(isOnHost) ? used : used.filter((each) => !isEmpty(each));
+}
+
 class Panel {
   title = element("div", "gpunb-title");
   figures = element("div", "gpunb-figures");
@@ -15,11 +23,11 @@ class Panel {
   }
 
   // The text is always the current state; the chart shows `drawn`, which stands still during a pause.
-  update(device, drawn, scene, pointerX) {
+  update(device, drawn, scene, pointerX, hasChart) {
     if (device !== this.#described) this.#describe(device);
     this.#described = device;
-    this.root.classList.toggle("gpunb-unused", !device.peak);
-    this.chart = device.peak && this.canvas.clientWidth ? new Chart(this.canvas, drawn ?? device, scene) : null;
+    this.root.classList.toggle("gpunb-unused", !hasChart);
+    this.chart = hasChart && this.canvas.clientWidth ? new Chart(this.canvas, drawn ?? device, scene) : null;
     const point = this.chart && pointerX !== null ? inspect(this.chart, pointerX) : null;
     this.chart?.draw(point);
     return point;

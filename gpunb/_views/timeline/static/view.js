@@ -181,12 +181,14 @@ class View {
       devices.filter(({ device }) => !this.#panels.has(device)).forEach(({ device }) => this.#addPanel(device));
       this.body.replaceChildren(...devices.map(({ device }) => this.#panels.get(device).root));
     }
-    this.root.classList.toggle("gpunb-many", devices.filter(({ peak }) => peak).length > MAX_TALL_PANELS);
+    const charted = worthCharts(devices, this.store.failures);
+    this.root.classList.toggle("gpunb-many", charted.length > MAX_TALL_PANELS);
     let tip = null;
     for (const device of devices) {
       const panel = this.#panels.get(device.device);
       const drawn = data.devices.find((each) => each.device === device.device);
-      const point = panel.update(device, drawn, scene, this.#pointer?.panel === panel ? this.#pointer.x : null);
+      const pointerX = this.#pointer?.panel === panel ? this.#pointer.x : null;
+      const point = panel.update(device, drawn, scene, pointerX, charted.includes(device));
       if (point) tip = describePoint(panel.chart, point);
     }
     this.#renderToolbar();
