@@ -10,8 +10,12 @@ def test_a_limit_reaches_a_library_imported_later_on_every_card(new_kernel):
     kernel = new_kernel()
     kernel.run(f"{PRETEND}\n%gpumem limit 50 %\nimport cupy as cp")
     assert "Cause: the limit" in kernel.run("cp.empty(5 * 2**30, 'u1')", fails=True).text
-    assert kernel.value("[row.limit for row in gpunb.set_limit('50%')]") == [4 * GiB, 8 * GiB]
     assert not kernel.value("machine.cards[1].has_context")
+    kernel.run(
+        "with cp.cuda.Device(1):\n    cp.empty(1)\n    limit = cp.get_default_memory_pool().get_limit()"
+    )
+    assert kernel.value("limit") == 8 * GiB
+    assert kernel.value("[row.limit for row in gpunb.set_limit('50%')]") == [4 * GiB, 8 * GiB]
     assert "is not a size" in kernel.run("%gpumem limit lots", fails=True).text
     assert kernel.value("cp.get_default_memory_pool().get_limit()") == 4 * GiB
     kernel.run("%gpumem limit none\ncp.empty(5 * 2**30, 'u1');")

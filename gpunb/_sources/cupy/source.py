@@ -42,6 +42,8 @@ class CupySource(Source):
         self._probes: dict[tuple[str, str], PoolProbe] = {}
         #: The owners, with their devices, whose blocks another source counts.
         self._left_out: list[tuple[Any, int]] = []
+        #: Each card's own pool, once it has been given the limit.
+        self._limited: weakref.WeakSet[Any] = weakref.WeakSet()
         self._allocators = AllocatorTaps(self._find_pools_of)
         self._pinned = PinnedMemoryTap(books)
 
@@ -90,16 +92,26 @@ class CupySource(Source):
         for pool in [default, *([current] if isinstance(current, memory.MemoryPool) else [])]:
             pool.get_limit()  # makes the pool for each device
             for device, device_pool in device_pools(pool).items():
-                card = driver.describe(device)
-                limit = parse_limit(self.books.limit, card.total if card else None)
-                device_pool.set_limit(limit or 0)
-                applied[device] = AppliedLimit("cupy", cuda(device), limit)
+                applied[device] = AppliedLimit("cupy", cuda(device), self._limit(device_pool, device))
         if isinstance(current, memory.MemoryPool | native.CupyAllocator):
             return list(applied.values())
         return [
             *applied.values(),
             AppliedLimit("cupy", None, None, "the allocator now in use is not limited."),
         ]
+
+    def _limit(self, device_pool: Any, device: int) -> int | None:
+        card = driver.describe(device)
+        limit = parse_limit(self.books.limit, card.total if card else None)
+        device_pool.set_limit(limit or 0)
+        self._limited.add(device_pool)
+        return limit
+
+    def _limit_new_cards(self) -> None:
+        """CuPy 13 makes a card's pool only when the card is first used."""
+        for device, device_pool in device_pools(cupy.get_default_memory_pool()).items():
+            if self.books.limit is not None and device_pool not in self._limited:
+                self._limit(device_pool, device)
 
     def blocks_of(self, owner: Any) -> list[BlockId]:
         return list(filter(None, [objects.block_of(owner, self.books.ledger)]))
@@ -122,6 +134,7 @@ class CupySource(Source):
             built_in = next(kind for kind in type(block).__mro__ if kind.__module__ == memory.__name__)
             native.watch_cupy_frees(built_in)
             self._route(owner, block.device_id, just_allocated=block.size)
+            self._limit_new_cards()
 
     def note_failure(self, allocator: Any, size: int) -> None:
         """Called by the tap, for a request that ran out of memory."""
