@@ -57,6 +57,8 @@ def release_other_caches(needy: Pool) -> None:
     if on_card and (torch := sys.modules.get("torch")):
         with contextlib.suppress(RuntimeError, AttributeError):
             torch.cuda.empty_cache()
+    if on_card and source and (numba := source.books.sources.get("numba.cuda")):
+        numba.release_caches()
 
 
 def release_cupys_cache(device: str) -> None:

@@ -92,9 +92,10 @@ class NumbaSource(Source):
             (p for p in self._probes.values() if p.context.memory_manager.deallocations is pending), None
         )
         with _faults.contained(_PART):
-            if probe and (size := probe.sizes.pop(int(getattr(handle, "value", handle) or 0), 0)):
+            address = int(getattr(handle, "value", handle) or 0) if probe else 0
+            if probe and (size := probe.sizes.pop(address, 0)):
                 probe.used -= size
-                self.books.ledger.release(int(getattr(handle, "value", handle)))
+                self.books.ledger.release(address)
         add_item(pending, release, handle, *rest, **named)
         if probe:
             self.books.ledger.set_held(probe.id, probe.held())

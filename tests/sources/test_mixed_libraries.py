@@ -89,6 +89,14 @@ def test_numbas_deferred_frees_are_cached_and_gc_flushes_them(kernel):
     assert "larger than the card" in kernel.run("cuda.device_array(2**40, 'u1')", fails=True).text
 
 
+@needs("numba")
+def test_gpunbs_pool_flushes_numbas_deferred_frees_before_it_gives_up(kernel):
+    kernel.run("from numba import cuda\ncuda.device_array(64 * MiB, 'u1');")
+    assert kernel.value(POOLS)["numba"] == [0, 64 * MiB]
+    kernel.run("gpunb.Pool('cuda:0').allocate(2**40)", fails=True)
+    assert kernel.value(POOLS)["numba"] == [0, 0]
+
+
 @needs("torch")
 def test_two_libraries_in_one_cell_give_an_upper_bound_and_dlpack_is_counted_once(kernel):
     kernel.run(

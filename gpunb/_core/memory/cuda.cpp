@@ -68,6 +68,7 @@ class DriverPool final : public OrderedResource {
 
   Address allocate(size_t size, size_t, cu::Stream stream) override {
     if (!is_ready_) prepare();
+    if (size >= kLargeRequest && size > held()) check_room(size - held_);
     Address address = 0;
     cu::allocate_from_pool(&address, size, pool_, stream);
     return address;
@@ -88,6 +89,18 @@ class DriverPool final : public OrderedResource {
   bool device_can_reach() const override { return true; }
 
  private:
+  static constexpr size_t kLargeRequest = 1024 * kMiB;
+
+  // The driver's pool grows piece by piece, so it may fill the card for everyone before it refuses.
+  static void check_room(size_t size) {
+    size_t free = 0, total = 0;
+    cu::memory_info(&free, &total);
+    if (size <= free) return;
+    Address address = 0;
+    cu::allocate(&address, size);
+    cu::free.attempt(address);
+  }
+
   void prepare() {
     const cu::Properties properties = properties_of(gpu_);
     if (!pool_) cu::create_pool(&pool_, &properties);
