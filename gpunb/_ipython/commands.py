@@ -114,7 +114,7 @@ def parse(line: str) -> argparse.Namespace:
 
 def parse_cell_line(line: str) -> None:
     """``%%gpumem`` takes nothing but ``--help``."""
-    words = _without_comment(line).split()
+    words = line.partition("#")[0].split()
     if words and words[0].lower() in ("-h", "--help"):
         print("usage: %%gpumem\n\nRuns the cell, and shows each device's peak, rise and net, by line.")
         raise HelpShown

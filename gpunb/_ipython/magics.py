@@ -159,7 +159,8 @@ class MemoryMagics:
         try:
             figure = _api.plot(arguments.output, client=client)
         except (OSError, ValueError) as error:
-            raise UsageError(f"%gpumem plot: cannot write {arguments.output!r}: {error}") from None
+            failed = "" if arguments.output is None else f"cannot write {arguments.output!r}: "
+            raise UsageError(f"%gpumem plot: {failed}{error}") from None
         if hasattr(self._shell, "kernel"):
             display(figure)
         elif arguments.output is None:

@@ -20,6 +20,9 @@ class LaunchRefusedError(_ShownPlainly, RuntimeError):
         super().__init__(f"The kernel was not launched.\n{report!r}")
         self.report = report
 
+    def __reduce__(self) -> tuple[type, tuple[KernelReport]]:
+        return type(self), (self.report,)
+
 
 class CannotContinue(Exception):
     """Ends a run with the verdict ``incomplete``. It never reaches the user as an exception."""

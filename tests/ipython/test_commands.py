@@ -43,3 +43,9 @@ def test_every_subcommand_has_help(command, capsys):
     with pytest.raises(commands.HelpShown):
         commands.parse(f"{command} --help")
     assert capsys.readouterr().out.startswith(f"usage: %gpumem {command}".replace(" help", ""))
+
+
+@pytest.mark.parametrize("line", ["who", "'open # it's"])
+def test_the_cell_magic_takes_no_arguments(line):
+    with pytest.raises(UsageError, match="takes no arguments"):
+        commands.parse_cell_line(line)

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import pickle
 import signal
 import weakref
 
@@ -286,6 +287,7 @@ def test_dangerous_launch_is_refused_and_changes_nothing(name, monkeypatch):
         Kernel(FAULTY[name].source)(2, 64, arguments)
     assert refusal.value.report.findings[0].kind == FAULTY[name].expected
     assert not arguments[1].any()
+    assert str(pickle.loads(pickle.dumps(refusal.value))) == str(refusal.value)
 
 
 def test_every_launch_is_checked_since_divergence_depends_on_data():

@@ -68,7 +68,7 @@ def _shift(direction: np.ufunc) -> Callable[[Array, Array], Array]:
     return lambda a, amount: direction(a, np.minimum(amount, 64).astype(a.dtype))
 
 
-def count_bits(values: Array) -> Array:
+def _count_bits(values: Array) -> Array:
     counts: Array = (
         _BITS_IN_BYTE[values.copy().view(np.uint8)].reshape(values.size, -1).sum(1, dtype=np.uint32)
     )
@@ -155,7 +155,7 @@ _PLAIN: dict[str, Callable[..., Array]] = {
     "not": np.invert,
     "cnot": lambda a: (a == 0).astype(a.dtype),
     "sad": lambda a, b, c: c + np.where(a < b, b - a, a - b),
-    "popc": count_bits,
+    "popc": _count_bits,
     "clz": lambda a: 8 * a.itemsize - _bit_length(a),
     "brev": _reverse_bits,
     "prmt": _permute,
