@@ -80,8 +80,10 @@ def main():
 
     # Each has the rounds for a small difference, and for a large one.
     jobs = {
-        "5,000 times a + a": (add, 50, 4),
+        "5,000 times a + a": (add, 100, 6),
         "GPT-2 step, 8 x 512 tokens": (step_on((8, 512)), 20, 10),
+        # Here the GPU waits for Python, so none of the cost hides behind its work.
+        "GPT-2 step, 1 x 64 tokens": (step_on((1, 64)), 60, 20),
     }
     print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name()}")
     for title, (work, many, few) in jobs.items():
