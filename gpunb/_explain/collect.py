@@ -22,7 +22,8 @@ def collect(hidden: bool, dry_run: bool) -> Collection:
     with recorder.borrowed() as recording:
         inventory = Inventory(recording, only_hidden=True)
         census = inventory.census
-        holders = tuple(row for row in inventory.rows() if row.kind in ("result", "traceback"))
+        # Earlier tracebacks are garbage. They go in any case, and explain the rest of what was freed.
+        holders = tuple(row for row in inventory.rows() if row.kind in ("result", "traceback", "garbage"))
         stuck = tuple(
             row for each in census.findings if not each.is_releasable for row in inventory.rows_of(each)
         )

@@ -6,7 +6,7 @@ import humanize
 
 from gpunb._reports.holders import Coverage, Holder, Holders, OtherProcess, SharedHold
 from gpunb._views.parts import Bar, Column, Heading, Note, Part, Row, Segment, Table
-from gpunb._views.style import GREY, LIGHT_GREY, color, shorten, size
+from gpunb._views.style import GREY, LIGHT_GREY, color, crumbs, shorten, size
 
 MAX_ROWS_SHOWN = 20
 MAX_ORPHANS_SHOWN = 3
@@ -17,8 +17,10 @@ _NEGLIGIBLE = 0.005
 def describe(holders: Holders) -> Iterator[Part]:
     if not holders.coverage:
         yield Note("No array is alive.")
-    for coverage in holders.coverage:
-        total = coverage.found + coverage.not_found + coverage.older
+    totals = {each.device: each.found + each.not_found + each.older for each in holders.coverage}
+    slight = crumbs(totals) - {row.device for row in holders}
+    for coverage in (each for each in holders.coverage if each.device not in slight):
+        total = totals[coverage.device]
         yield Heading(coverage.device, f"{size(total)} in live blocks")
         rows = [row for row in holders if row.device == coverage.device]
         yield holders_table(rows[:MAX_ROWS_SHOWN])

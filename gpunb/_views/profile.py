@@ -1,11 +1,12 @@
 """``%%gpumem``, ``%gpumem cells`` and the footer of ``%gpumem auto``."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from gpunb._reports.profile import Cells, DeviceUsage, Footer, LineUsage, PeakPart, Profile
 from gpunb._views.parts import Bar, Column, Heading, Note, Part, Row, Segment, Table
-from gpunb._views.style import GREY, color, shorten, signed_size, size
+from gpunb._views.style import GREY, color, crumbs, shorten, signed_size, size
 
 MAX_LINES_SHOWN = 30
 MAX_CELLS_SHOWN = 60
@@ -55,8 +56,12 @@ def describe_parts(parts: Iterable[PeakPart], total: int) -> Iterator[Part]:
 
 
 def _moved(devices: Iterable[DeviceUsage], lines: Iterable[LineUsage] = ()) -> list[DeviceUsage]:
-    allocated_on = {line.device for line in lines}
-    return [u for u in devices if u.rise or u.net or u.bound != "exact" or u.device in allocated_on]
+    allocated: Counter[str] = Counter()
+    for line in lines:
+        allocated[line.device] += line.allocated
+    moved = [u for u in devices if u.rise or u.net or u.bound != "exact" or u.device in allocated]
+    slight = crumbs({usage.device: max(usage.rise, -usage.net, allocated[usage.device]) for usage in moved})
+    return [usage for usage in moved if usage.bound != "exact" or usage.device not in slight]
 
 
 def _figures(usage: DeviceUsage) -> str:

@@ -56,6 +56,8 @@ def test_a_smaller_retry_fails_because_of_the_traceback_until_gc_hidden(any_card
     assert "an earlier traceback: work() local `spectrum`" in second
     assert "`%gpumem gc --hidden` frees 1000.0 MiB. It drops what %debug needs." in second
     assert "too big" not in second
+    listed = any_card.value("[h.frees for h in gpunb.collect(hidden=True, dry_run=True).hidden_holders]")
+    assert listed == [600 * MiB, 400 * MiB]
     assert any_card.value("gpunb.collect(hidden=True).freed('cuda:0')") == 1000 * MiB
     any_card.run("work(400);")
 
@@ -65,6 +67,18 @@ def test_results_and_slices_on_the_card(any_card):
     any_card.run("head = block(64)[:10]")
     rows = any_card.value("[[h.name, h.bytes, h.frees] for h in gpunb.holders() if h.device == 'cuda:0']")
     assert rows == [["head", 64 * MiB, 64 * MiB], ["Out[2]", 16 * MiB, 16 * MiB]]
+
+
+def test_beside_a_card_the_hosts_odd_few_bytes_are_not_shown(any_card):
+    any_card.run("import numpy as np, sys")
+    beside = any_card.run("%%gpumem\nx, sys.few = block(4), np.empty(8)").text
+    assert "cuda:0" in beside and "host" not in beside
+    assert any_card.value("gpunb.cells()[-1].net('host')") == 64
+    assert "host" not in any_card.run("%gpumem who").text
+    assert "host" not in any_card.run("%gpumem cells").text.partition("In[3]")[2]
+    assert "host" in any_card.run("%%gpumem\nfew = np.empty(8)").text
+    assert "host" in any_card.run("%gpumem who").text
+    assert "host" in any_card.run("%%gpumem\nblock(4), np.empty(MiB);").text
 
 
 def test_pinned_arrays_and_arrays_older_than_recording_are_found(any_card):

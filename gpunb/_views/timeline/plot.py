@@ -13,11 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.path import Path
 from matplotlib.ticker import MaxNLocator
 
-from gpunb._reports.devices import HOST, PINNED
 from gpunb._reports.recording.files import PathLike, replacing
 from gpunb._reports.timeline import DeviceTimeline, Timeline
 from gpunb._views import text
-from gpunb._views.style import ALERT, color, shorten, size
+from gpunb._views.style import ALERT, color, crumbs, shorten, size
 from gpunb._views.timeline.axis import FOLD_SECONDS, FoldedAxis
 from gpunb._views.timeline.summary import figures
 from gpunb._views.timeline.tasks import describe_tasks
@@ -80,13 +79,9 @@ def draw(timeline: Timeline) -> TimelineFigure:
 
 
 def _worth_panels(timeline: Timeline) -> list[DeviceTimeline]:
-    """Beside a card, the host's odd few bytes would make an empty panel."""
-    used = [device for device in timeline.devices if device.peak]
-    on_host = {HOST, PINNED}
-    if all(each.device in on_host for each in used):
-        return used
-    optional = on_host - {failure.device for failure in timeline.failures}
-    return [each for each in used if each.device not in optional or each.peak >= _LOWEST_TOP]
+    peaks = {each.device: each.peak for each in timeline.devices if each.peak}
+    empty = crumbs(peaks, _LOWEST_TOP) - {failure.device for failure in timeline.failures}
+    return [each for each in timeline.devices if each.peak and each.device not in empty]
 
 
 def _draw_bands(axes: Axes, timeline: Timeline, axis: FoldedAxis) -> None:
