@@ -1,12 +1,14 @@
 """gpunb's pool beside its peers: `python benchmarks/pools.py [host] [traces] [stranding] [small] [programs]`.
 
-All but `host` need a GPU. RMM and PyTorch are measured if they are installed.
+All but `host` need a GPU, and `traces` and `stranding` one with 40 GiB.
+RMM and PyTorch are measured if they are installed.
 """
 
 import argparse
 import contextlib
 import csv
 import functools
+import gc
 import gzip
 import itertools
 import time
@@ -45,10 +47,22 @@ def replay(peer, events):
     return most
 
 
+def afresh(make, measure, *arguments):
+    """Measures a new pool, then empties it. Left to pile up, the caches would fill the card, and a pool
+    that is refused drops its own and so looks tighter than it is.
+    """
+    peer = make()
+    try:
+        return measure(peer, *arguments)
+    finally:
+        gc.collect()
+        peer.trim()
+
+
 def tightest_limit(device, events, peak):
     for share in (1.01, 1.015, 1.02):
         with contextlib.suppress(MemoryError):
-            replay(OurPool(device, limit=int(share * peak)), events)
+            afresh(functools.partial(OurPool, device, limit=int(share * peak)), replay, events)
             return f"{share}x"
     return "over 1.02x"
 
@@ -57,7 +71,7 @@ def measure_traces(device):
     peers = {"gpunb": functools.partial(OurPool, device)} if device == "host" else memory_peers()
     rows = []
     for name, events, peak in traces():
-        held = [f"{replay(make(), events) / peak:.3f}x" for make in peers.values()]
+        held = [f"{afresh(make, replay, events) / peak:.3f}x" for make in peers.values()]
         rows.append([name, *held, tightest_limit(device, events, peak)])
     show(rows, [f"Held over used, {device}", *peers, "gpunb completes under"])
 
@@ -91,9 +105,8 @@ def measure_stranding():
         "drop 4 GiB, take 1 MiB, trim": small_survivor,
     }
     peers = memory_peers()
-    show(
-        [[name, *(case(make()) for make in peers.values())] for name, case in cases.items()], ["Held", *peers]
-    )
+    rows = [[name, *(afresh(make, case) for make in peers.values())] for name, case in cases.items()]
+    show(rows, ["Held", *peers])
 
 
 def measure_small():
