@@ -10,6 +10,7 @@ from pathlib import Path
 BENCHMARKS = {
     "recording numpy": (),
     "recording cupy": ("a GPU",),
+    "parking": ("a GPU", "torch"),
     "torch_recording cpu": ("torch", "transformers"),
     "torch_recording cuda": ("a GPU", "torch", "transformers"),
     "forecasts": ("a GPU", "torch", "transformers"),

@@ -1,4 +1,5 @@
 from . import streams as streams
+from ._actions.parking.errors import ParkingError as ParkingError
 from ._api import cells as cells
 from ._api import collect as collect
 from ._api import diff as diff
@@ -17,6 +18,8 @@ from ._api import start as start
 from ._api import status as status
 from ._api import stop as stop
 from ._api import watch as watch
+from ._api.parking import park as park
+from ._api.parking import resume as resume
 from ._api.pools import Pool as Pool
 from ._api.pools import use_pool as use_pool
 from ._files.errors import RecordingError as RecordingError

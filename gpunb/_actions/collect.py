@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpunb._actions.cycles import break_cycles
+from gpunb._devices.gate import gate
 from gpunb._explain.heap.blocks import Blocks
 from gpunb._explain.heap.census import find_blocks, find_hidden
 from gpunb._explain.holders import Inventory, native_row
@@ -24,6 +25,8 @@ class _Totals(NamedTuple):
 
 
 def collect(session: Session, hidden: bool, dry_run: bool) -> Collection:
+    if not dry_run:
+        gate.refuse_if_parked()
     with session.borrowed() as recorder:
         census, references = find_hidden(recorder)
         inventory = Inventory(recorder, census)

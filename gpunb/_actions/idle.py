@@ -2,6 +2,7 @@
 
 import time
 
+from gpunb._devices.gate import gate
 from gpunb._record.recorder import Recorder
 from gpunb._record.session import Session
 from gpunb._support import ticker
@@ -26,8 +27,13 @@ class IdleReleaser:
         elif (state := _read_state(recorder)) != self._state:
             self._state, self._since = state, time.monotonic()
         elif self._since is not None and time.monotonic() - self._since >= self._seconds:
-            recorder.clear_library_caches()
-            recorder.release_caches()
+            if not gate.moving.acquire(blocking=False):
+                return
+            try:
+                recorder.clear_library_caches()
+                recorder.release_caches()
+            finally:
+                gate.moving.release()
             self._state, self._since = _read_state(recorder), None
 
 

@@ -1,6 +1,7 @@
 """``set_limit()``: the libraries' own limits, set together."""
 
 from gpunb._devices import visible
+from gpunb._devices.gate import gate
 from gpunb._record.session import Session
 from gpunb._reports.devices import PINNED, cuda, ordinal, parse_device
 from gpunb._reports.limits import Limits
@@ -10,6 +11,7 @@ _ANY_TOTAL = 2**40
 
 
 def set_limit(session: Session, limit: Limit, device: object) -> Limits:
+    gate.refuse_if_parked()
     # A bad value is refused before any library has been touched.
     is_lifted = parse_limit(limit, _ANY_TOTAL) is None
     name = None if device is None else parse_device(device)

@@ -3,6 +3,7 @@
 from gpunb._actions.placement import PoolPlacer
 from gpunb._actions.supervisor import PoolSupervisor
 from gpunb._api.current import session
+from gpunb._devices.gate import gate
 from gpunb._pool.pool import BasePool
 from gpunb._reports.sizes import Limit
 
@@ -59,4 +60,5 @@ def use_pool(
     Returns:
         The pool of that device, or of the current one. None for ``"off"``.
     """
+    gate.refuse_if_parked()
     return placer.use(kind, limit, device, managed, poison)

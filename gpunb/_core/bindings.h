@@ -14,5 +14,7 @@ void bind_torch_tap(nanobind::module_& module);
 void bind_pool(nanobind::module_& module);
 void bind_cupy_allocator(nanobind::module_& module);
 void bind_numpy_allocator(nanobind::module_& module);
+void bind_vacancies(nanobind::module_& module);
+void bind_sleepers(nanobind::module_& module);
 
 }  // namespace gpunb

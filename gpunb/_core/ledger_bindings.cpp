@@ -266,6 +266,7 @@ void bind_ledger(nb::module_& module) {
       .def("untracked", with_lock(&Ledger::untracked))
       .def("find_block", find_block)
       .def("block_totals", block_totals)
+      .def("threads_on_cards", with_lock(&Ledger::threads_on_cards))
       .def("large_blocks", large_blocks)
       .def("buckets_since", buckets_since)
       .def("has_merged_buckets", with_lock(&Ledger::has_merged_buckets))

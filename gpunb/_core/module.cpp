@@ -33,4 +33,6 @@ NB_MODULE(native, module) {
   gpunb::bind_pool(module);
   gpunb::bind_cupy_allocator(module);
   gpunb::bind_numpy_allocator(module);
+  gpunb::bind_vacancies(module);
+  gpunb::bind_sleepers(module);
 }

@@ -1,6 +1,7 @@
 """The CUDA driver. Only ``start`` loads it: the other functions ask one that has already started.
 
-None of them makes a context. Before the driver has started, and in a forked child, it refuses them all.
+None of them makes a context. They all fail before the driver has started, in a forked child, and while
+the process is parked.
 """
 
 import contextlib
@@ -9,28 +10,22 @@ import functools
 import os
 import sys
 import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import Literal
+
+from gpunb._devices.gate import CudaDevice, gate
 
 LIBRARY = "libcuda.so.1"
 _POOL_ATTRIBUTES = {"release_threshold": 4, "reserved": 5, "used": 7}
 
-_NOT_INITIALISED = 3
+_NOT_INITIALISED, _WOULD_JOIN_CAPTURE = 3, 906
+_LASTING_ERRORS = range(700, 800)
 _CAPTURE_MODE_RELAXED = 2
-_DEVICE_ORDINAL, _RANGE_START, _RANGE_SIZE = 9, 11, 12
+_IS_MANAGED, _DEVICE_ORDINAL, _RANGE_START, _RANGE_SIZE = 8, 9, 11, 12
 _MULTIPROCESSORS, _THREADS_PER_MULTIPROCESSOR = 16, 39
 _STACK_LIMIT, _DEFAULT_STACK_BYTES = 0, 1024
 
 _library: ctypes.PyDLL | None = None
-
-
-@dataclass(frozen=True)
-class CudaDevice:
-    #: Without NVML's prefix. Under MIG, the slice's own.
-    uuid: str
-    name: str
-    total: int
 
 
 class NoGpuError(RuntimeError):
@@ -39,6 +34,7 @@ class NoGpuError(RuntimeError):
 
 def start() -> int:
     """Load and start the driver for code that is about to use a card. Returns how many cards there are."""
+    gate.refuse_if_parked()
     try:
         library = ctypes.CDLL(LIBRARY)
     except OSError:
@@ -67,12 +63,7 @@ def has_gpu() -> bool:
 
 
 def _call(function: str, *arguments: object) -> bool:
-    global _library
-    if _library is None:
-        # The checker runs without the core, and asks too seldom for the search to matter.
-        native = sys.modules.get("gpunb._core.native")
-        _library = _find_loaded(native.libraries_loaded() if native else object())
-    return _library is not None and getattr(_library, function)(*arguments) == 0
+    return _status(function, *arguments) == 0
 
 
 @functools.lru_cache(maxsize=1)
@@ -84,13 +75,30 @@ def _find_loaded(_libraries_loaded: object) -> ctypes.PyDLL | None:
         return None
 
 
+def _status(function: str, *arguments: object) -> int:
+    global _library
+    if _library is None:
+        # The checker runs without the core, and asks too seldom for the search to matter.
+        native = sys.modules.get("gpunb._core.native")
+        _library = _find_loaded(native.libraries_loaded() if native else object())
+        if _library is None:
+            return _NOT_INITIALISED
+    with gate.lock:
+        return _NOT_INITIALISED if gate.parked else int(getattr(_library, function)(*arguments))
+
+
 def device_count() -> int | None:
     """None until the driver has started."""
     count = ctypes.c_int()
-    return count.value if _call("cuDeviceGetCount", ctypes.byref(count)) else None
+    with gate.lock:
+        if gate.parked:
+            return len(gate.parked.devices)
+        return count.value if _call("cuDeviceGetCount", ctypes.byref(count)) else None
 
 
 def describe(ordinal: int) -> CudaDevice | None:
+    if parked := gate.parked:
+        return parked.devices[ordinal]
     identity, name, total = (ctypes.c_ubyte * 16)(), ctypes.create_string_buffer(256), ctypes.c_size_t()
     if not (
         _call("cuDeviceGetUuid_v2", identity, ordinal)
@@ -115,7 +123,7 @@ def devices_with_context() -> list[int]:
 def _in_context(ordinal: int) -> Iterator[bool]:
     """Make the card's context current on this thread, if it has one, and say whether that worked."""
     context = ctypes.c_void_p()
-    with contextlib.ExitStack() as stack:
+    with gate.lock, contextlib.ExitStack() as stack:
         if has_context(ordinal) and _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), ordinal):
             stack.callback(_call, "cuDevicePrimaryCtxRelease_v2", ordinal)
         if is_current := bool(context) and _call("cuCtxPushCurrent_v2", context):
@@ -131,6 +139,22 @@ def extra_local_memory(ordinal: int) -> int:
             _call("cuDeviceGetAttribute", ctypes.byref(multiprocessors), _MULTIPROCESSORS, ordinal)
             _call("cuDeviceGetAttribute", ctypes.byref(threads), _THREADS_PER_MULTIPROCESSOR, ordinal)
     return max(stack.value - _DEFAULT_STACK_BYTES, 0) * multiprocessors.value * threads.value
+
+
+def is_capturing(ordinal: int, streams: Iterable[int]) -> bool:
+    """Whether one of the streams is in a graph capture, or must not be used because another is."""
+    capture = ctypes.c_int()
+    with _in_context(ordinal) as is_current:
+        statuses = (
+            _status("cuStreamIsCapturing", ctypes.c_void_p(s), ctypes.byref(capture)) for s in streams
+        )
+        return is_current and any(status == _WOULD_JOIN_CAPTURE or capture.value for status in statuses)
+
+
+def has_failed(ordinal: int) -> bool:
+    """Whether an error, such as an illegal address, has made the context useless. Never ask in a capture."""
+    with _in_context(ordinal) as is_current:
+        return not is_current or _status("cuStreamQuery", None) in _LASTING_ERRORS
 
 
 def set_capture_mode(mode: int = _CAPTURE_MODE_RELAXED) -> int | None:
@@ -171,6 +195,12 @@ def allocation_around(address: int) -> tuple[int, int] | None:
         if not _call("cuPointerGetAttribute", ctypes.byref(value), attribute, ctypes.c_uint64(address)):
             return None
     return start.value, size.value
+
+
+def is_managed(address: int) -> bool:
+    flag = ctypes.c_uint()
+    answered = _call("cuPointerGetAttribute", ctypes.byref(flag), _IS_MANAGED, ctypes.c_uint64(address))
+    return answered and bool(flag.value)
 
 
 def device_of(address: int) -> int | None:

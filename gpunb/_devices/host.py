@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +29,20 @@ def ram(root: Path = Path("/")) -> Ram:
     machine = psutil.virtual_memory()
     whole = Ram(machine.total, machine.total - machine.available, is_container=False)
     return min([whole, *_container_limits(root)], key=lambda limit: limit.total)
+
+
+def room(root: Path = Path("/")) -> tuple[int, str]:
+    """How much more RAM this process can take, and what sets that bound."""
+    process = psutil.Process().memory_info()
+    bounds = [(psutil.virtual_memory().available, "the machine")]
+    bounds += ((limit.total - limit.used, "the container's limit") for limit in _container_limits(root))
+    for kind, used, flag in (
+        (resource.RLIMIT_AS, process.vms, "v"),
+        (resource.RLIMIT_DATA, process.data, "d"),
+    ):
+        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            bounds.append((most - used, f"`ulimit -{flag}`"))
+    return min(bounds)
 
 
 def resident_bytes() -> int:

@@ -7,6 +7,9 @@ from typing import Any
 
 import pynvml
 
+from gpunb._devices.gate import gate
+from gpunb._devices.nvml_client import NotReported as NotReported
+
 
 @dataclass(frozen=True)
 class Card:
@@ -20,10 +23,6 @@ class Card:
     slices: tuple["Card", ...] = ()
     #: Names a slice's GPU instance, whose memory it may share with other slices.
     instance: str | None = None
-
-
-class NotReported(Exception):
-    """NVML would not give a figure. The message says why."""
 
 
 class HasNoMemory(NotReported):
@@ -78,7 +77,10 @@ def _slice_handles(handle: Any) -> list[Any]:
 def memory(card: Card) -> tuple[int, int]:
     """Total and used. What the driver reserves for itself is in neither, as CUDA counts it."""
     try:
-        info = pynvml.nvmlDeviceGetMemoryInfo(card.handle, version=pynvml.nvmlMemory_v2)
+        with gate.lock:
+            if gate.parked:
+                return gate.parked.nvml.read(card.uuid)[:2]
+            info = pynvml.nvmlDeviceGetMemoryInfo(card.handle, version=pynvml.nvmlMemory_v2)
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_NOT_SUPPORTED:
             raise HasNoMemory from None
@@ -89,7 +91,10 @@ def memory(card: Card) -> tuple[int, int]:
 def processes(card: Card) -> dict[int, int | None]:
     """The bytes that each process holds on the card, by pid."""
     try:
-        running = pynvml.nvmlDeviceGetComputeRunningProcesses(card.handle)
+        with gate.lock:
+            if gate.parked:
+                return gate.parked.nvml.read(card.uuid).processes
+            running = pynvml.nvmlDeviceGetComputeRunningProcesses(card.handle)
     except pynvml.NVMLError as error:
         raise NotReported(f"NVML does not list this card's processes ({error})") from None
     # A process with a context never holds nothing: zero means that the driver will not say.

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import psutil
 
 from gpunb._devices import children, driver, nvml, visible
+from gpunb._devices.gate import gate
 from gpunb._reports.devices import HOST, cuda
 from gpunb._reports.holders import OtherProcess
 
@@ -29,7 +30,8 @@ def _on_card(ordinal: int, card: nvml.Card) -> Iterator[OtherProcess]:
     except nvml.NotReported:
         return
     # If this process is there under another number, so are the rest, and looking them up would mislead.
-    pids_are_local = os.getpid() in sizes or not driver.has_context(ordinal)
+    parked = gate.parked
+    pids_are_local = parked.was_listed if parked else os.getpid() in sizes or not driver.has_context(ordinal)
     for pid, size in sizes.items():
         if pid != os.getpid():
             yield (

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from gpunb._devices import driver, host, nvml, visible
+from gpunb._devices.gate import gate
 from gpunb._reports import devices
 from gpunb._reports.status import DeviceStatus
 
@@ -55,7 +56,8 @@ def _read_gpu(ordinal: int, gpu: visible.Gpu) -> DeviceStatus:
     status = DeviceStatus(devices.cuda(ordinal), gpu.name, gpu.total)
     if gpu.card is None:
         return replace(status, reason=_why_no_card())
-    status = replace(status, uuid=gpu.card.uuid)
+    parked = gate.parked
+    status = replace(status, uuid=gpu.card.uuid, parked=parked.moved.get(status.device) if parked else None)
     try:
         try:
             total, used = nvml.memory(gpu.card)

@@ -84,6 +84,8 @@ def _parsers() -> dict[str, _Parser]:
     limit = add("limit", "set the libraries' own limits together")
     limit.add_argument("limit", nargs="+", metavar="SIZE", help="4GiB, 80%% or none")
     limit.add_argument("--device", help="cuda:N for one card alone, or host for RAM")
+    add("park", "move everything on the GPU to RAM, until the next cell")
+    add("resume", "move it back now").add_argument("--wait", action="store_true", help="wait for room")
     add("plot", "the timeline as a matplotlib figure").add_argument(
         "-o", "--output", metavar="FILE", help="also save it, as .png, .svg or .pdf"
     )

@@ -13,6 +13,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from gpunb import _api
+from gpunb._actions.parking.errors import ParkingError
 from gpunb._api.current import session
 from gpunb._ipython import commands, pool_command
 from gpunb._ipython.cell_hooks import FOOTER_BYTES, CellHooks
@@ -150,6 +151,18 @@ class MemoryMagics:
 
     def _pool(self, arguments: argparse.Namespace) -> None:
         pool_command.run(arguments)
+
+    def _park(self, _: argparse.Namespace) -> None:
+        from gpunb._api.parking import park
+
+        with _as_usage_error("park", ParkingError):
+            display(park())
+
+    def _resume(self, arguments: argparse.Namespace) -> None:
+        from gpunb._api.parking import resume
+
+        with _as_usage_error("resume", ParkingError):
+            display(resume(wait=arguments.wait))
 
     def _doctor(self, _: argparse.Namespace) -> None:
         display(_api.doctor())

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpunb._core import native
+from gpunb._devices.gate import gate
 from gpunb._ledger.blocks import FATES, PHASES, BlockEvent, EventTrace, LiveBlock, Phase
 from gpunb._ledger.probes import PoolProbe, PoolReading
 from gpunb._reports.devices import HOST, Bound
@@ -154,11 +155,11 @@ class Ledger:
             self.core.set_limit(HOST, limit)
 
     def poll(self) -> None:
-        """Read what has no events: the caches, and the pools that are polled."""
+        """Read what has no events: the caches, and the pools that are polled. While parked, only RAM's."""
         with self.lock:
             readings: dict[str, list[tuple[int, PoolReading]]] = {}
             for pool in self.pools:
-                if fault_name(pool.library) in faults.switched_off:
+                if fault_name(pool.library) in faults.switched_off or (gate.parked and pool.device != HOST):
                     continue
                 with faults.contained(fault_name(pool.library)):
                     if (held := pool.held()) is not None:

@@ -197,6 +197,10 @@ class Tap:
     def trace_requests(self, is_on: bool) -> None:
         """Have traces give the sizes that were asked for, where the pool's blocks can be much larger."""
 
+    def shared_addresses(self) -> Iterable[int]:
+        """What has been given to another process, or taken from one, through CUDA's IPC."""
+        return ()
+
     def owns(self, device: str, address: int, owner: object = None) -> bool:
         """Whether memory that another library hands out, kept alive by ``owner``, is from this one's pool."""
         return False

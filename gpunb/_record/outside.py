@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from gpunb._devices import driver, host, usage
+from gpunb._devices.gate import gate
 from gpunb._ledger.ledger import Ledger, fault_name
 from gpunb._reports.devices import HOST, PINNED, ordinal
 from gpunb._reports.outside import NOTABLE_BYTES, OutsideCause, OutsideSample, add_sample
@@ -18,6 +19,7 @@ from gpunb._support import faults, forks
 MAX_SAMPLES = 2048
 
 CONTEXT = OutsideCause("CUDA's context")
+PARKED = OutsideCause("parking")
 LOCAL_MEMORY = OutsideCause(
     "kernels' local arrays",
     "The driver keeps the largest kernel's local memory for every thread that the card can hold, however few "
@@ -65,6 +67,7 @@ class OutsideMeter:
         self._ledger, self._causes_on = ledger, causes_on
         self._untouched, self._causes = _Survey(self._find_untouched), _Survey(self._find_causes)
         self._samples: dict[str, list[OutsideSample]] = {}
+        self._levels: dict[str, OutsideLevel] = {}
         self._others: dict[str, int | None] = {}
         #: Rises when this process's own figure gets a sample.
         self.version = 0
@@ -79,12 +82,14 @@ class OutsideMeter:
         if _PART in faults.switched_off:
             return {}
         with self._lock, faults.contained(_PART):
-            levels = {}
+            # What a parked card has outside pools comes back with it.
+            levels = self._levels if gate.parked else {}
             for device, difference in self._differences().items():
                 causes = {} if difference is None else self._causes.on(device, difference)
                 levels[device] = OutsideLevel(self._outside(device, difference), causes)
                 self._add_sample(device, levels[device].bytes)
-            return levels
+            self._levels = dict(levels)
+            return dict(levels)
         return {}
 
     def sample(self) -> None:
@@ -98,6 +103,9 @@ class OutsideMeter:
             for device, difference in self._differences().items():
                 if device in first and not _differ(first[device], difference, _STEP_BYTES):
                     self._add_sample(device, figures[device])
+            parked = gate.parked
+            for device in parked.moved if parked else ():
+                self._add_sample(device, 0, is_parked=True)
 
     def outside(self, device: str, share: int | None) -> int | None:
         """The part of ``share``, which is all that this process has on the device, that is in no pool."""
@@ -114,10 +122,11 @@ class OutsideMeter:
             first = max(bisect.bisect_left(samples, origin + since, key=lambda sample: sample.time) - 1, 0)
             return tuple(sample._replace(time=sample.time - origin) for sample in samples[first:])
 
-    def _add_sample(self, device: str, outside: int | None) -> None:
+    def _add_sample(self, device: str, outside: int | None, is_parked: bool = False) -> None:
         samples = self._samples.setdefault(device, [])
-        sample = OutsideSample(time.monotonic(), outside, self._others.get(device))
-        has_moved = not samples or _differ(samples[-1].outside, outside, _STEP_BYTES)
+        sample = OutsideSample(time.monotonic(), outside, self._others.get(device), is_parked)
+        has_moved = not samples or samples[-1].is_parked != is_parked
+        has_moved = has_moved or _differ(samples[-1].outside, outside, _STEP_BYTES)
         if has_moved or _differ(samples[-1].other_processes, sample.other_processes, NOTABLE_BYTES):
             add_sample(samples, sample, MAX_SAMPLES)
         self.version += has_moved
@@ -148,6 +157,8 @@ class OutsideMeter:
         return sum(itertools.starmap(host.absent_bytes, ranges))
 
     def _find_causes(self, device: str) -> Causes:
+        if parked := gate.parked:
+            return {PARKED: sum(parked.moved.values())}
         number = ordinal(device)
         local = {} if number is None else {LOCAL_MEMORY: driver.extra_local_memory(number)}
         return {**local, **self._causes_on(device)}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from gpunb._core import native
 from gpunb._devices import host
+from gpunb._devices.gate import gate
 from gpunb._files.merger import Merger
 from gpunb._ledger.blocks import EventTrace
 from gpunb._ledger.ledger import MAX_FAILURES, Ledger, fault_name
@@ -111,7 +112,7 @@ class Recorder:
         if not native.is_recording():
             faults.switch_off("recording", "there was no memory left for the ledger")
             self.ledger.core.mark_scopes_incomplete()
-        for name, library in self._working():
+        for name, library in self._unless_parked():
             with faults.contained(fault_name(name)):
                 library.tap.reconcile()
         for name in [name for name in self.libraries if fault_name(name) in faults.switched_off]:
@@ -123,10 +124,11 @@ class Recorder:
         """From any thread: read what has no events, which is the caches and the pools that are polled."""
         if not self.is_live:
             return
-        for name, library in self._working():
-            with faults.contained(fault_name(name)):
-                library.tap.find_pools()
-        self.ledger.poll()
+        with self.ledger.lock:
+            for name, library in self._unless_parked():
+                with faults.contained(fault_name(name)):
+                    library.tap.find_pools()
+            self.ledger.poll()
 
     def catch_up(self) -> None:
         """``reconcile``, and bring the children's figures up to date too, which may take a moment."""
@@ -208,7 +210,7 @@ class Recorder:
     def clear_library_caches(self) -> dict[str, str]:
         """Drop the likes of FFT plans. Returns, by device, why that failed."""
         errors: dict[str, str] = {}
-        for _, library in self._working():
+        for _, library in self._unless_parked():
             errors |= library.control.clear_library_caches()
         return errors
 
@@ -217,7 +219,7 @@ class Recorder:
     ) -> dict[str, str]:
         """Release the wanted devices' caches, or ``only`` one library's. Returns the errors, by device."""
         errors: dict[str, str] = {}
-        for name, library in self._working():
+        for name, library in self._unless_parked():
             if only in (None, name):
                 errors |= library.control.release_caches(is_wanted)
         return errors
@@ -241,6 +243,9 @@ class Recorder:
         for name, library in list(self.libraries.items()):
             if fault_name(name) not in faults.switched_off:
                 yield name, library
+
+    def _unless_parked(self) -> Iterator[tuple[str, Library]]:
+        return iter(()) if gate.parked else self._working()
 
     def _is_owned(self, device: str, address: int, owner: object) -> bool:
         return any(library.tap.owns(device, address, owner) for _, library in self._working())

@@ -46,6 +46,8 @@ class DeviceStatus(Record):
     reason: str | None = None
     #: If so, ``total`` and ``used`` are the RAM's.
     shares_host_ram: bool = False
+    #: While the process is parked, what it has moved from this card to RAM. That includes its pools.
+    parked: int | None = None
 
     @property
     def free(self) -> int | None:

@@ -35,6 +35,8 @@ def describe_device(
     device: DeviceStatus, pools: Sequence[PoolStatus], children: Sequence[OtherProcess] = ()
 ) -> Iterator[Part]:
     yield Heading(device.device, "  ".join(filter(None, [device.name, fullness(device.used, device.total)])))
+    if device.parked:
+        yield Note(f"Parked: {size(device.parked)}, with these pools, is in RAM until it resumes.", "warning")
     if not pools and device.used == 0:
         return
     rows, segments = [], []
@@ -47,6 +49,8 @@ def describe_device(
         segments.append(
             Segment(f"{pool.label}: {size(pool.cached)} cached", pool.cached or 0, color(index), True)
         )
+    if device.parked:
+        segments.clear()
     if children:
         theirs, shade = sum(child.bytes or 0 for child in children), color(len(pools))
         label = f"{len(children):,} {'child' if len(children) == 1 else 'children'} of this kernel"

@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from queue import Empty, SimpleQueue
@@ -165,6 +166,15 @@ class ArrayHolds:
         """As ``collect``, and do the trimming too, which can wait for the whole device."""
         self.collect()
         self._trim()
+
+    def drain(self, seconds: float = 2.0) -> bool:
+        """Wait until nothing is held and the background thread sleeps. False if that took too long."""
+        deadline = time.monotonic() + seconds
+        while self._backlogs or self._unmarked or self._untrimmed or (self._thread and not self._asleep):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_FIRST_PAUSE)
+        return True
 
     def _wake(self) -> None:
         if self._asleep:

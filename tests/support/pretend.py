@@ -24,7 +24,7 @@ RESERVED_BYTES = 100 * MiB
 THREADS = 128 * 2048
 
 _RUNTIME_CALLS = "getDevice getDeviceCount setDevice memGetInfo malloc mallocManaged hostAlloc free freeHost"
-_NOT_INITIALISED, _OUT_OF_MEMORY, _ILLEGAL_ADDRESS = 3, 2, 700
+_INVALID_VALUE, _OUT_OF_MEMORY, _NOT_INITIALISED, _ILLEGAL_ADDRESS = 1, 2, 3, 700
 
 
 @dataclass(eq=False)
@@ -62,6 +62,8 @@ class Machine:
         #: The cards in CUDA's order.
         self.visible = list(cards)
         self.is_lost = False
+        #: The handles of the streams that are in a graph capture.
+        self.capturing = set()
         self.blocks = {}
 
     def count(self):
@@ -160,6 +162,12 @@ class Driver:
     def _cuDeviceGetAttribute(self, value, attribute, ordinal):
         value.value = {16: THREADS // 2048, 39: 2048}[attribute]
 
+    def _cuStreamIsCapturing(self, stream, status):
+        status.value = stream.value in self._machine.capturing
+
+    def _cuStreamQuery(self, stream):
+        return _ILLEGAL_ADDRESS * self._machine.is_lost
+
     def _cuThreadExchangeStreamCaptureMode(self, mode):
         pass
 
@@ -167,6 +175,8 @@ class Driver:
         for start, (memory, *_) in self._machine.blocks.items():
             if start <= address.value < start + len(memory):
                 value.value = {11: start, 12: len(memory)}[attribute]
+                return 0
+        return _INVALID_VALUE
 
 
 def _pretend_nvml(machine):
@@ -225,6 +235,7 @@ def _pretend_runtime(machine):
         module.getDevice = lambda: stub.stub_getDevice(0)
         module.getDeviceCount = lambda: stub.stub_getDeviceCount(0)
         module.setDevice = lambda device: stub.stub_setDevice(device, 0)
+        module.ipcGetMemHandle = lambda address: bytes(64)
         module.deviceSynchronize = machine.synchronize
         module.memGetInfo = lambda: stub.stub_memGetInfo(0)
 

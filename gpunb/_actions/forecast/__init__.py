@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from gpunb._actions.forecast.model import StepModel
 from gpunb._actions.forecast.runs import BlockTable
 from gpunb._actions.forecast.stranding import HABITS, PoolReplica
+from gpunb._devices.gate import gate
 from gpunb._devices.usage import read_room_for
 from gpunb._ledger.blocks import BlockEvent, EventTrace
 from gpunb._ledger.probes import PoolProbe
@@ -47,6 +48,7 @@ def forecast(
 ) -> Forecast:
     ns = checked_sizes(step, sizes)
     wanted = None if device is None else parse_device(device)
+    gate.refuse_if_parked()
     with session.borrowed() as recorder:
         # The first call makes what later ones find ready, such as an optimiser's state.
         step(ns[0])

@@ -50,6 +50,7 @@ bool Ledger::allocate(PoolId pool_id, uintptr_t key, Bytes size, Origin origin, 
   if (pool_id >= pools_.size() || !key || !blocks_.insert(block)) return false;
   ++moment_.serial;
   Pool& pool = pools_[pool_id];
+  if (origin.thread != pool.last_thread) note_thread(pool, origin.thread);
   change_line(pool.device, origin.site, size);
   change_pool(pool, size, pool.held, origin.site);
   if (open_traces_) trace(block, size);
@@ -186,6 +187,11 @@ void Ledger::allow_for_missed(Pool& pool, Bytes missed) {
     DeviceScope& seen = scope.devices[pool.device];
     seen.peak.allow_for(missed, seen.start);
   }
+}
+
+[[gnu::noinline]] void Ledger::note_thread(Pool& pool, uint32_t thread) {
+  pool.last_thread = thread;
+  if (devices_[pool.device].name != "host") card_threads_.insert(thread);
 }
 
 void Ledger::change_line(DeviceId device_id, SiteId site, Bytes change) {

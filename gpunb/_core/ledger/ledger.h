@@ -3,6 +3,7 @@
 #include <deque>
 #include <optional>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "ledger/block_table.h"
@@ -149,6 +150,8 @@ class Ledger {
   }
   // Rises with every change of a figure.
   uint64_t version() const { return version_; }
+  // Each thread that has allocated on a card.
+  std::vector<uint32_t> threads_on_cards() const { return {card_threads_.begin(), card_threads_.end()}; }
 
  private:
   struct Pool {
@@ -158,6 +161,7 @@ class Ledger {
     Bytes untracked = 0;      // the part of `used` that is in no known block
     Peak peak;
     bool is_unannounced = false;
+    uint32_t last_thread = 0;
 
     Bytes cached() const { return std::max<Bytes>(held - used, 0); }
   };
@@ -188,6 +192,7 @@ class Ledger {
 
   void trace(const Block& block, Bytes change);
   void allow_for_missed(Pool& pool, Bytes missed);
+  void note_thread(Pool& pool, uint32_t thread);
   void change_line(DeviceId device, SiteId site, Bytes change);
   // `site` is the line that has already taken the change, if any.
   void change_pool(Pool& pool, Bytes change, Bytes held, SiteId site = 0);
@@ -203,6 +208,7 @@ class Ledger {
   std::vector<Pool> pools_;
   std::vector<Device> devices_;
   std::vector<Scope> scopes_;
+  std::unordered_set<uint32_t> card_threads_;
   uint64_t version_ = 0;
   Bytes older_bytes_freed_ = 0;
   uint32_t cell_ = 0;

@@ -91,7 +91,7 @@ def _other_processes(situation: Situation, pressure: Pressure) -> Iterator[Propo
         if largest.relation == "your kernel":
             saved, cure = (
                 largest.bytes,
-                "It is a notebook of yours: shut it down, or run `%gpumem gc` in it.",
+                "It is a notebook of yours: shut it down, or run `%gpumem park` in it.",
             )
         elif largest.relation:
             saved, cure = largest.bytes, f"This kernel started it: if it is done, `!kill {largest.pid}`."

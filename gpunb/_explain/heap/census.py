@@ -15,6 +15,7 @@ from gpunb._record.recorder import Recorder
 from gpunb._reports.holders import HolderKind
 from gpunb._reports.profile import GRADIENTS, OPTIMISER_STATE, WEIGHTS
 from gpunb._support.collector import collector_off
+from gpunb._support.finalisers import keeper
 
 #: What a library's object conceals gets a row if it is at least this share of the object.
 MIN_CONCEALED_SHARE = 0.01
@@ -22,20 +23,20 @@ MIN_CONCEALED_SHARE = 0.01
 
 def take_census(recorder: Recorder) -> Census:
     # Or the walk's own allocations would start a collection, and change what it looks at.
-    with collector_off():
+    with collector_off(), keeper.loosened():
         return _Surveyor(recorder).survey(only_hidden=False)
 
 
 def find_hidden(recorder: Recorder) -> tuple[Census, HiddenReferences]:
     """A census of the hidden holders alone, and the means to drop them."""
-    with collector_off():
+    with collector_off(), keeper.loosened():
         surveyor = _Surveyor(recorder)
         return surveyor.survey(only_hidden=True), surveyor.hidden.droppable
 
 
 def find_blocks(recorder: Recorder) -> set[BlockId]:
     """All that any object keeps alive."""
-    with collector_off():
+    with collector_off(), keeper.loosened():
         return set(HeapWalk(recorder, [], []).indexes)
 
 

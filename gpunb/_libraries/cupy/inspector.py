@@ -11,6 +11,7 @@ from cupy.cuda import driver as cupy_driver
 from cupy.cuda import memory, runtime
 
 from gpunb._devices import driver
+from gpunb._devices.gate import gate
 from gpunb._ledger.ledger import Ledger
 from gpunb._libraries.roles import (
     BlockId,
@@ -57,7 +58,8 @@ class CupyInspector(Inspector):
     def library_caches(self, objects: Sequence[Any], /) -> Iterator[LibraryCache]:
         module = sys.modules.get("cupy.fft._cache")
         caches = [each for each in objects if type(each) is module.PlanCache] if module else []
-        own = list(own_plan_caches().values()) if caches else []
+        # Finding this thread's caches asks CUDA for the current device.
+        own = caches if gate.parked or not caches else list(own_plan_caches().values())
         for cache in caches:
             plans = [(node, node.plan) for _, node in cache]
             if any(cache is each for each in own):

@@ -7,6 +7,7 @@ from typing import Any
 import cupy
 from cupy.cuda import memory, runtime
 from cupy_backends.cuda import stream as backend_stream
+from cupy_backends.cuda.api import runtime as backend_runtime
 
 from gpunb._core import native
 from gpunb._devices import driver
@@ -24,6 +25,7 @@ from gpunb._libraries.cupy.pools import (
 from gpunb._libraries.roles import Surroundings, Tap
 from gpunb._reports.devices import cuda
 from gpunb._support import faults
+from gpunb._support.patches import Patches
 
 #: Further ``MemoryPool``s on a device share one row.
 MAX_POOLS_PER_DEVICE = 16
@@ -45,15 +47,20 @@ class CupyTap(Tap):
         self.on_first_use: Callable[[], None] = lambda: None
         self._allocators = AllocatorTaps(self._find_pools_of)
         self.pinned = PinnedMemoryTap(self._ledger)
+        self._shared: set[int] = set()
+        self._patches = Patches()
 
     def attach(self) -> None:
         native.tap_cupy(self, memory, backend_stream)
         self._find_pools_in(cupy.get_default_memory_pool())
         self._allocators.install()
         self.pinned.install()
+        self._patches.wrap([runtime, backend_runtime], "ipcGetMemHandle", self._export)
+        self._patches.wrap([runtime, backend_runtime], "ipcOpenMemHandle", self._import)
 
     def detach(self) -> None:
         native.untap_cupy()
+        self._patches.undo()
         self.pinned.remove()
         self._allocators.remove()
 
@@ -64,6 +71,19 @@ class CupyTap(Tap):
         self._find_pools_in(cupy.get_default_memory_pool(), was_missed=True)
         for probe in self.counted_probes():
             native.reconcile_cupy(probe.id, probe.used)
+
+    def _export(self, export: Callable[[int], bytes], devPtr: int) -> bytes:
+        handle = export(devPtr)
+        self._shared.add(devPtr)
+        return handle
+
+    def _import(self, open_handle: Callable[..., int], *args: Any, **kwargs: Any) -> int:
+        self._shared.add(address := open_handle(*args, **kwargs))
+        return address
+
+    def shared_addresses(self) -> list[int]:
+        self._shared = {address for address in self._shared if driver.allocation_around(address)}
+        return list(self._shared)
 
     def add_route(self, block: Any, owner: Any) -> None:
         """Called by the core, for a block that has just been allocated from an owner it does not know."""

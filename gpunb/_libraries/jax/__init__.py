@@ -9,6 +9,7 @@ import jax
 from jax._src import array as jax_array
 from jax._src import xla_bridge
 
+from gpunb._devices.gate import gate
 from gpunb._devices.usage import read_devices
 from gpunb._ledger.ledger import Ledger
 from gpunb._ledger.probes import PoolProbe, PoolReading
@@ -150,8 +151,8 @@ class JaxInspector(Inspector):
         for shard in [owner] if len(owner.sharding.device_set) == 1 else owner._arrays:
             (card,) = shard.sharding.device_set
             is_on_card = card.platform == "gpu" and shard.sharding.memory_kind in (None, "device")
-            # Asking for the address would wait for the array to be computed.
-            address = shard.unsafe_buffer_pointer() if shard.is_ready() else 0
+            # Asking for the address would wait for the array to be computed, or for a parked process.
+            address = shard.unsafe_buffer_pointer() if not gate.parked and shard.is_ready() else 0
             size = -(-shard.on_device_size_in_bytes() // _ROUNDING) * _ROUNDING
             device = cuda(card.local_hardware_id) if is_on_card else HOST
             blocks.append(BlockId(address or id(shard), device, address, size, is_on_card, has_lines=False))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gpunb._devices import driver
+from gpunb._devices.gate import gate
 from gpunb._ledger.probes import UNKNOWN_HIGH, Extent, PoolProbe, PoolReading, SegmentLayout
 
 #: Before that, `active_bytes` is missing or never falls, so all that the pinned pool holds is shown as used.
@@ -33,8 +34,9 @@ class CardProbe(PoolProbe):
             self.name != "async"
             and hasattr(torch._C, "_cuda_getMemoryFraction")
             and torch.cuda.is_initialized()
+            and not gate.parked  # some releases ask the card for its size
         ):
-            return float(torch._C._cuda_getMemoryFraction(self.number))
+            self.last_fraction = float(torch._C._cuda_getMemoryFraction(self.number))
         return self.last_fraction
 
     def limit(self) -> int | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from gpunb._devices.gate import gate
 from gpunb._libraries.roles import (
     BlockId,
 )
@@ -79,6 +80,8 @@ def storage_blocks(tensor: Any) -> list[BlockId]:
     """Its own block or, for a sparse tensor, those of its indices and values."""
     with torch._C.DisableTorchFunction():
         methods = _SPARSE_PARTS.get(_Tensor.layout.__get__(tensor))
+        if methods and gate.parked:
+            return []  # taking a view asks CUDA for the current device
         parts = [getattr(_Tensor, name)(_Tensor.detach(tensor)) for name in methods] if methods else [tensor]
     return [block for block in map(storage_block, parts) if block]
 

@@ -88,6 +88,7 @@ def draw(timeline: Timeline) -> TimelineFigure:
                 axes.plot(
                     x, 0.94, "X", color=ALERT, transform=axes.get_xaxis_transform(), label="out of memory"
                 )
+        _draw_parked(axes, device, axis)
         _finish(axes, device, axis)
     remarks = [f"; idle stretches (//) folded to {FOLD_SECONDS:g} s"] * bool(axis.folds)
     remarks += ["; old history is coarser, with its peaks kept"] * timeline.merged
@@ -177,6 +178,14 @@ def _draw_outside(axes: Axes, device: DeviceTimeline, axis: FoldedAxis, top: flo
     edges = np.append(floor, floor[-1]), np.append(level, level[-1])
     axes.fill_between(x, *edges, step="post", color=GREY, alpha=0.5, lw=0, label="outside pools")
     return float(level.max())
+
+
+def _draw_parked(axes: Axes, device: DeviceTimeline, axis: FoldedAxis) -> None:
+    edges = [*axis.position([sample.time for sample in device.outside]), axis.length]
+    for sample, start, end in zip(device.outside, edges, edges[1:], strict=False):
+        if sample.is_parked:
+            style = {"fc": axes.get_facecolor(), "ec": GREY, "hatch": "//", "lw": 0, "alpha": 0.8}
+            axes.axvspan(start, end, label="parked in RAM", **style)  # type: ignore[arg-type]
 
 
 def _finish(axes: Axes, device: DeviceTimeline, axis: FoldedAxis) -> None:

@@ -66,7 +66,7 @@ class Chart {
       }
       const used = sumOf(bucket, usedOf);
       const sample = samples[lastIndex(samples, ([time]) => this.x(time) < x + 1)];
-      const beside = { outside: sample?.[OUTSIDE] ?? 0, others: sample?.[OTHERS] ?? 0 };
+      const beside = { outside: sample?.[OUTSIDE] ?? 0, others: sample?.[OTHERS] ?? 0, isParked: sample?.[PARKED] };
       columns.push({ bucket, used, held: used + sumOf(bucket, cachedOf), high: Math.max(high, used), ...beside });
     }
     return columns;
@@ -82,6 +82,7 @@ class Chart {
     this.#drawSizeAxis();
     this.#drawOutside();
     this.#drawUse();
+    this.#drawParked();
     this.#drawTimeAxis();
     this.#drawCeiling();
     this.#drawFailures();
@@ -225,6 +226,19 @@ class Chart {
     this.pen.beginPath();
     this.#trace(highs);
     this.#fill(this.ink, 0.72).stroke();
+  }
+
+  // The pools are in RAM then, so they are washed out.
+  #drawParked() {
+    const { columns } = this;
+    for (let first = 0, end = 0; first < columns.length; first = end + 1) {
+      for (end = first; columns[end]?.isParked; end++);
+      if (end === first) continue;
+      const area = [this.left + first, this.top, end - first, this.bottom - this.top];
+      Object.assign(this.#fill(this.ink, 0.8), { globalCompositeOperation: "destination-out" }).fillRect(...area);
+      Object.assign(this.#fill(this.#hatching(GREY), 0.5), { globalCompositeOperation: "source-over" }).fillRect(...area);
+      if (end - first > 38) this.#label("parked", area[0] + area[2] / 2, (this.top + this.bottom) / 2, "center", 0.9);
+    }
   }
 
   // Writes the text inside the layer, as far to the right as it fits.

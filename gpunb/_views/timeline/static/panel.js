@@ -48,7 +48,7 @@ class Panel {
     const last = device.buckets.at(-1);
     const figure = (label, text) => element("span", "", element("span", "gpunb-faint", `${label} `), element("b", "", text));
     const room = device.capacity && device.inUse !== null ? `${formatSize(device.capacity - device.inUse)} free of ` : "";
-    const detail = [device.name, device.capacity && room + formatSize(device.capacity)].filter(Boolean).join(" · ");
+    const detail = [device.outside.at(-1)?.[PARKED] && "parked in RAM", device.name, device.capacity && room + formatSize(device.capacity)].filter(Boolean).join(" · ");
     this.title.replaceChildren(element("b", "", device.device), " ", element("span", "gpunb-faint", detail));
     const figures = [
       figure("used", formatSize(sumOf(last, usedOf))),

@@ -5,8 +5,8 @@ const MAX_BANDS = 2000;
 const MAX_FAILURES = 1000;
 // A bucket is [start, end, high, used, cached, used, cached, ...], with one pair for each pool.
 const [START, END, HIGH, LEVELS] = [0, 1, 2, 3];
-// A sample of what is in none of this process's pools is [time, outside pools, other processes].
-const [OUTSIDE, OTHERS] = [1, 2];
+// A sample of what is in none of this process's pools is [time, outside pools, other processes, is parked].
+const [OUTSIDE, OTHERS, PARKED] = [1, 2, 3];
 const MAX_SAMPLES = 20000;
 
 const usedOf = (bucket, pool) => bucket?.[LEVELS + 2 * pool] ?? 0;

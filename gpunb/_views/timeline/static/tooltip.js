@@ -33,6 +33,7 @@ function describePoint(chart, { x, column, band, failure }) {
   const time = Math.min(chart.axis.time(chart.positionAt(x)), chart.data.now);
   const rows = [element("div", "gpunb-faint", new Date((chart.data.origin + time) * 1000).toLocaleTimeString())];
   if (failure) rows.push(element("div", "gpunb-tip-alert", describeFailure(failure)));
+  if (column.isParked) rows.push(element("div", "", "Parked: these pools were in RAM"));
   rows.push(tooltipRow([swatch("currentColor", "peak"), "peak here"], formatSize(column.high)));
   if (chart.stack) rows.push(...describeLines(chart.stack, x - chart.left));
   chart.device.pools.forEach(([label, color], pool) => {
