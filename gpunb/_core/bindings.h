@@ -11,6 +11,7 @@ void bind_heap_index(nanobind::module_& module);
 void bind_numpy_tap(nanobind::module_& module);
 void bind_cupy_tap(nanobind::module_& module);
 void bind_torch_tap(nanobind::module_& module);
+void bind_pjrt_tap(nanobind::module_& module);
 void bind_pool(nanobind::module_& module);
 void bind_cupy_allocator(nanobind::module_& module);
 void bind_numpy_allocator(nanobind::module_& module);

@@ -30,6 +30,7 @@ NB_MODULE(native, module) {
   gpunb::bind_numpy_tap(module);
   gpunb::bind_cupy_tap(module);
   gpunb::bind_torch_tap(module);
+  gpunb::bind_pjrt_tap(module);
   gpunb::bind_pool(module);
   gpunb::bind_cupy_allocator(module);
   gpunb::bind_numpy_allocator(module);

@@ -46,6 +46,23 @@ def test_a_smaller_step_is_exact_and_jaxs_own_figures_stay_whole(machine, monkey
     assert "Pass them in as arguments" in repr(p)
 
 
+def test_a_step_rises_by_what_it_asked_for_whatever_block_was_free(machine, monkeypatch):
+    def rise(*steps):
+        with gpunb.profile() as p:
+            for each in steps:
+                card.run(*(size * MiB for size in each))
+        return p.rise(0) / MiB
+
+    card = pretend_jax.install(monkeypatch)
+    gpunb.start()
+    assert rise((16, 400, 112)) == 416
+    assert card.memory_stats()["peak_bytes_in_use"] == 528 * MiB
+    # Another function's larger need hides below the padded block.
+    assert rise((0, 400, 112), (0, 450, 0), (0, 400, 112)) == 450
+    # These blocks are too large to be padding, or may be outputs.
+    assert [rise((0, 400, 128)), rise((0, 100, 100)), rise((120, 100, 0))] == [528, 200, 220]
+
+
 def test_a_plugin_that_cannot_reset_says_so_once_and_gc_promises_nothing(machine, monkeypatch):
     import jax
 
@@ -89,7 +106,7 @@ def test_real_steps_rise_as_xla_says_and_constants_are_named(isolated, monkeypat
         needs = gradient.lower(w, x).compile().memory_analysis()
         with gpunb.profile() as p:
             gradient(w, x).block_until_ready()
-        assert p.rise(0) == pytest.approx(needs.temp_size_in_bytes + needs.output_size_in_bytes, rel=0.3)
+        assert p.rise(0) == pytest.approx(needs.temp_size_in_bytes + needs.output_size_in_bytes, rel=0.01)
         assert p.bound(0) == "exact"
         peaks.append(p.peak(0))
     assert jax.devices()[0].memory_stats()["peak_bytes_in_use"] >= peaks[0] > peaks[1]

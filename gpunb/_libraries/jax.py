@@ -9,11 +9,11 @@ import jax
 from jax._src import array as jax_array
 from jax._src import xla_bridge
 
+from gpunb._core import native
 from gpunb._devices.gate import gate
 from gpunb._devices.usage import read_devices
 from gpunb._ledger.ledger import Ledger
 from gpunb._ledger.probes import PoolProbe, PoolReading
-from gpunb._libraries.jax.peaks import PeakResetter, resetter_for
 from gpunb._libraries.limits import LimitSettings
 from gpunb._libraries.roles import BlockId, Control, Inspector, Library, Shortage, Surroundings, Tap
 from gpunb._reports.devices import HOST, cuda
@@ -37,25 +37,23 @@ class _JaxProbe(PoolProbe):
     is_polled = True
     can_release = False
     card: Any = None
-    resetter: PeakResetter | None = None
     #: After the last reading: used, the allocator's peak, and its number of allocations.
     last: tuple[int, int, int] = (0, 0, 0)
     bytes_limit: int | None = None
 
     def take_reading(self) -> PoolReading | None:
-        stats, was_reset = (
-            self.resetter.read_and_reset(self.card) if self.resetter else (self.card.memory_stats(), False)
-        )
-        if not stats:
+        if not (stats := self.card.memory_stats()):
             return None
         used_before, peak_before, count_before = self.last
         used, peak, count = stats["bytes_in_use"], stats["peak_bytes_in_use"], stats["num_allocs"]
-        self.last = (used, used, 0) if was_reset else (used, peak, count)
+        self.last = used, peak, count
         self.bytes_limit = max(stats.get("bytes_limit") or 0, 0) or None
-        least = peak if peak > peak_before else max(used_before, used)
-        return PoolReading(
-            used, max(stats.get("pool_bytes") or 0, used), least, least if count == count_before else peak
-        )
+        if (high := native.take_pjrt_high()) is not None:
+            least = most = max(high, used)
+        else:
+            least = peak if peak > peak_before else max(used_before, used)
+            most = least if count == count_before else peak
+        return PoolReading(used, max(stats.get("pool_bytes") or 0, used), least, most)
 
     def limit(self) -> int | None:
         return self.bytes_limit
@@ -94,9 +92,8 @@ class JaxTap(Tap):
         grows = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") in ("false", "False", "0")
         name = "growing" if grows else "preallocated"
         probe = _JaxProbe(cuda(card.local_hardware_id), "jax", name, card=card)
-        with faults.contained(_LOWER_PEAKS):
-            probe.resetter = resetter_for(card.__class__, xla_bridge._backend_factories["cuda"].c_api)
-        if probe.resetter is None:
+        table = getattr(xla_bridge._backend_factories.get("cuda"), "c_api", None)
+        if table is None or not native.tap_pjrt(table):
             reason = f"JAX {jax.__version__} cannot reset its peak, so they are lower bounds"
             faults.switch_off(_LOWER_PEAKS, reason, "Upgrade JAX and its CUDA plugin.")
         reading = probe.take_reading() if is_older else None
