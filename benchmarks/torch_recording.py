@@ -38,8 +38,14 @@ def cell():
 
 @contextlib.contextmanager
 def profiled_cell():
-    with cell(), gpunb.profile():
-        yield
+    """As the cell hooks do it."""
+    scopes = contextlib.ExitStack()
+    with session.live.outside.one_edge():
+        scopes.enter_context(cell())
+        scopes.enter_context(gpunb.profile())
+    yield
+    with session.live.outside.one_edge():
+        scopes.close()
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from gpunb._devices import driver, host, nvml, visible
@@ -26,18 +26,41 @@ def read_devices(with_pools: Iterable[str]) -> list[DeviceStatus]:
 def read_room_for(device: str) -> DeviceStatus:
     """The card or the RAM that ``device`` takes from. Pinned memory is a part of the RAM."""
     owner = devices.HOST if device == devices.PINNED else device
-    return next(each for each in read_devices([owner]) if each.device == owner)
+    if (ordinal := devices.ordinal(owner)) is None:
+        return _read_host()
+    if ordinal < len(gpus := visible.gpus()):
+        return _read_gpu(ordinal, gpus[ordinal])
+    return DeviceStatus(owner, "", reason=_why_no_card())
 
 
-def own_shares() -> dict[str, int | None]:
-    """This process's bytes in RAM, and on each card where it has a context. Each cell asks for this."""
-    shares: dict[str, int | None] = {devices.HOST: host.resident_bytes()}
-    for ordinal in driver.devices_with_context():
-        shares[devices.cuda(ordinal)] = None
-        with contextlib.suppress(nvml.NotReported):
-            if card := visible.gpu(ordinal).card:
-                shares[devices.cuda(ordinal)] = nvml.processes(card).get(os.getpid())
-    return shares
+class ShareReader:
+    """This process's bytes in RAM, and on each card where it has a context. Each cell asks for them twice.
+
+    NVML's list of processes is slow, so it is read only if the card's use or this process's pools have moved.
+    """
+
+    def __init__(self, held_on: Callable[[str], int]) -> None:
+        self._held_on = held_on
+        #: By ordinal: the card's use and what the pools held, and the share then.
+        self._last: dict[int, tuple[tuple[int, int], int | None]] = {}
+
+    def read(self) -> dict[str, int | None]:
+        shares: dict[str, int | None] = {devices.HOST: host.resident_bytes()}
+        for ordinal in driver.devices_with_context():
+            shares[devices.cuda(ordinal)] = None
+            with contextlib.suppress(nvml.NotReported):
+                if card := visible.gpu(ordinal).card:
+                    shares[devices.cuda(ordinal)] = self._share_of(ordinal, card)
+        return shares
+
+    def _share_of(self, ordinal: int, card: nvml.Card) -> int | None:
+        try:
+            state = nvml.memory(card)[1], self._held_on(devices.cuda(ordinal))
+        except nvml.NotReported:
+            return nvml.processes(card).get(os.getpid())
+        if ordinal not in self._last or self._last[ordinal][0] != state:
+            self._last[ordinal] = state, nvml.processes(card).get(os.getpid())
+        return self._last[ordinal][1]
 
 
 def _why_no_card() -> str:

@@ -12,6 +12,7 @@ from gpunb._ledger.blocks import GRAD_ENABLED, LiveBlock
 from gpunb._ledger.ledger import FailedRequest
 from gpunb._libraries.roles import BlockUse, ModelRun
 from gpunb._record import places
+from gpunb._record.peak_uses import find_uses
 from gpunb._record.recorder import Recorder
 from gpunb._reports.holders import Holder
 from gpunb._reports.profile import (
@@ -38,11 +39,10 @@ class _Uses(NamedTuple):
 
 
 def _sort(recorder: Recorder, device: str, blocks: list[LiveBlock]) -> _Uses:
-    uses = _Uses({}, Counter(), Counter(), Counter())
-    for inspector in recorder.inspectors:
-        uses.by_key.update(inspector.block_uses(blocks))
-        for size, use in inspector.older_uses(device):
-            uses.parts[use.part] += size
+    by_key, older = find_uses(recorder, device, blocks)
+    uses = _Uses(by_key, Counter(), Counter(), Counter())
+    for size, use in older:
+        uses.parts[use.part] += size
     for block in blocks:
         use = uses.by_key.setdefault(block.key, _UNKNOWN_USE)
         uses.parts[use.part] += block.size

@@ -57,6 +57,10 @@ class _ThreadRuns(threading.local):
         self.stack: list[_CellRun] = []
 
 
+def _one_edge(recorder: Recorder | None) -> contextlib.AbstractContextManager[None]:
+    return recorder.outside.one_edge() if recorder else contextlib.nullcontext()
+
+
 class CellHooks:
     def __init__(self, shell: Any) -> None:
         self.settings = Gpunb(shell)
@@ -113,12 +117,13 @@ class CellHooks:
         with faults.contained(_PART):
             if info.store_history:
                 self._finish_from(0)  # in case an end was never announced
-            if self._runs.stack:
-                self._begin_inner(info)
-            else:
-                self._begin(info)
-            if _PROFILE_LINE.match(info.raw_cell):
-                self._runs.stack[-1].open_profile()
+            with _one_edge(session.live):
+                if self._runs.stack:
+                    self._begin_inner(info)
+                else:
+                    self._begin(info)
+                if _PROFILE_LINE.match(info.raw_cell):
+                    self._runs.stack[-1].open_profile()
 
     def _begin_inner(self, info: Any) -> None:
         outer = self._runs.stack[-1]
@@ -183,10 +188,11 @@ class CellHooks:
     def _finish_from(self, depth: int) -> None:
         while len(self._runs.stack) > depth:
             run = self._runs.stack.pop()
-            run.cleanup.close()
             reading = None
-            if run.recorder is not None and run.cell in run.recorder.cells.running:
-                reading = run.recorder.end_cell(run.cell)
+            with _one_edge(run.recorder):
+                run.cleanup.close()
+                if run.recorder is not None and run.cell in run.recorder.cells.running:
+                    reading = run.recorder.end_cell(run.cell)
             if run.profile is not None:
                 display(run.profile)
             elif reading is not None and self.settings.auto:

@@ -1,16 +1,18 @@
 """``OutsideMeter``: each device's memory outside pools, at scopes' edges and over time."""
 
 import bisect
+import contextlib
 import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from gpunb._devices import driver, host, usage
 from gpunb._devices.gate import gate
 from gpunb._ledger.ledger import Ledger, fault_name
+from gpunb._ledger.probes import PoolProbe
 from gpunb._reports.devices import HOST, PINNED, ordinal
 from gpunb._reports.outside import NOTABLE_BYTES, OutsideCause, OutsideSample, add_sample
 from gpunb._reports.status import DeviceStatus
@@ -61,11 +63,19 @@ class _Survey(Generic[_Found]):
         return self._last[device][1]
 
 
+class _Edge(threading.local):
+    """Subshells begin and end cells on threads of their own."""
+
+    is_open = False
+    levels: dict[str, OutsideLevel] | None = None
+
+
 class OutsideMeter:
     def __init__(self, ledger: Ledger, causes_on: Callable[[str], Causes]) -> None:
         """``causes_on`` gives what the libraries know that they keep outside pools on a device."""
         self._ledger, self._causes_on = ledger, causes_on
         self._untouched, self._causes = _Survey(self._find_untouched), _Survey(self._find_causes)
+        self._shares, self._edge = usage.ShareReader(self._held_on), _Edge()
         self._samples: dict[str, list[OutsideSample]] = {}
         self._levels: dict[str, OutsideLevel] = {}
         self._others: dict[str, int | None] = {}
@@ -77,8 +87,23 @@ class OutsideMeter:
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()
 
+    @contextlib.contextmanager
+    def one_edge(self) -> Iterator[None]:
+        """The scopes that open or close meanwhile share one reading, so a cell and its profile agree."""
+        self._edge.is_open = True
+        try:
+            yield
+        finally:
+            self._edge.is_open, self._edge.levels = False, None
+
     def read(self) -> dict[str, OutsideLevel]:
         """The host, and each card on which this process has a context. The ledger must be up to date."""
+        levels = self._edge.levels or self._read()
+        if self._edge.is_open:
+            self._edge.levels = levels
+        return levels
+
+    def _read(self) -> dict[str, OutsideLevel]:
         if _PART in faults.switched_off:
             return {}
         with self._lock, faults.contained(_PART):
@@ -132,14 +157,18 @@ class OutsideMeter:
         self.version += has_moved
 
     def _differences(self) -> dict[str, int | None]:
-        return {device: self._difference(device, share) for device, share in usage.own_shares().items()}
+        return {device: self._difference(device, share) for device, share in self._shares.read().items()}
 
     def _difference(self, device: str, share: int | None) -> int | None:
+        is_unseen = any(fault_name(pool.library) in faults.switched_off for pool in self._charged_to(device))
+        return None if share is None or is_unseen else share - self._held_on(device)
+
+    def _held_on(self, device: str) -> int:
+        return sum(self._ledger.usage(pool).held for pool in self._charged_to(device))
+
+    def _charged_to(self, device: str) -> list[PoolProbe]:
         charged = (HOST, PINNED) if device == HOST else (device,)
-        pools = [pool for pool in self._ledger.pools if pool.device in charged and pool.resident]
-        if share is None or any(fault_name(pool.library) in faults.switched_off for pool in pools):
-            return None
-        return share - sum(self._ledger.usage(pool).held for pool in pools)
+        return [pool for pool in self._ledger.pools if pool.device in charged and pool.resident]
 
     def _outside(self, device: str, difference: int | None) -> int | None:
         if difference is None:

@@ -20,18 +20,31 @@ class PeakUses(NamedTuple):
     caches: list[PeakPart]
 
 
+class KnownUses(NamedTuple):
+    #: Of the blocks that a library can tell about.
+    by_key: dict[int, BlockUse]
+    #: The sizes and uses of blocks from before recording.
+    older: list[tuple[int, BlockUse]]
+
+
+def find_uses(recorder: Recorder, device: str, blocks: Sequence[LiveBlock]) -> KnownUses:
+    known = KnownUses({}, [])
+    for inspector in recorder.inspectors if _PART not in faults.switched_off else ():
+        with faults.contained(_PART):
+            known.by_key.update(inspector.block_uses(blocks))
+            known.older.extend(inspector.older_uses(device))
+    return known
+
+
 def split(recorder: Recorder, device: str, blocks: Sequence[LiveBlock]) -> PeakUses:
     """All are empty unless a library can tell what some of the blocks are for."""
     caches: Counter[str] = Counter()
     parts: Counter[str] = Counter()
     modules: Counter[str] = Counter()
     sizes: dict[BlockUse, int] = {}
-    for inspector in recorder.inspectors if _PART not in faults.switched_off else ():
-        with faults.contained(_PART):
-            uses = inspector.block_uses(blocks)
-            sized = [(block.size, uses[block.key]) for block in blocks if block.key in uses] if uses else []
-            for size, use in sized + inspector.older_uses(device):
-                sizes[use] = sizes.get(use, 0) + size
+    uses, older = find_uses(recorder, device, blocks)
+    for size, use in [(block.size, uses[block.key]) for block in blocks if block.key in uses] + older:
+        sizes[use] = sizes.get(use, 0) + size
     for (part, module, cache), size in sizes.items():
         parts[part] += size
         if module is not None:

@@ -17,6 +17,16 @@ class MovedCard(Record):
 
 
 @dataclass(frozen=True, repr=False)
+class MoveUnderWay(Report):
+    verb: str
+    bytes: int
+    #: How long it should take.
+    seconds: float
+
+    _view = "parking:describe_move"
+
+
+@dataclass(frozen=True, repr=False)
 class Parking(Report):
     outcome: Literal["parked", "resumed", "nothing to park", "already parked", "not parked"]
     cards: tuple[MovedCard, ...] = ()

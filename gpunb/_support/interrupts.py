@@ -1,7 +1,10 @@
-"""Holds an interrupt back while gpunb changes its records, which half a change would leave wrong for good."""
+"""Holds an interrupt back while gpunb changes its records, which half a change would leave wrong for good.
 
+Each cell pays for this. ``signal`` would raise and catch an error for each handler that it gives.
+"""
+
+import _signal as signal  # type: ignore[import-not-found]
 import contextlib
-import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager

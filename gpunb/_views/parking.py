@@ -1,10 +1,12 @@
 """``%gpumem park`` and ``%gpumem resume``."""
 
+import math
 from collections.abc import Iterator
 
-from gpunb._reports.parking import Parking
-from gpunb._views.parts import Note, Part
-from gpunb._views.style import size
+from gpunb._reports.parking import MoveUnderWay, Parking
+from gpunb._views.html import templates
+from gpunb._views.parts import Figure, Note, Part
+from gpunb._views.style import color, size
 
 _UNCHANGED = {
     "nothing to park": "There is nothing to park: this process has no memory on a GPU.",
@@ -15,6 +17,11 @@ _RISK = (
     "Risk: if another process takes the room during the seconds of the move back, the GPU state is lost. "
     "Save what you cannot redo."
 )
+
+
+def describe_move(move: MoveUnderWay) -> Iterator[Part]:
+    yield Note(f"{move.verb} {size(move.bytes)}, which takes about {math.ceil(move.seconds)} s ...")
+    yield Figure(templates.get_template("progress.html").render(seconds=move.seconds, color=color(0)))
 
 
 def describe(report: Parking) -> Iterator[Part]:

@@ -64,7 +64,7 @@ def test_a_real_kernel_with_the_widget_open(new_kernel):
     assert all(each in text for each in ("Parked: ", "MiB  t ", "MiB  c "))
     kernel.complete("t.T.")
     kernel.client.inspect("t", reply=True, timeout=30)
-    kernel.listen(1)
+    kernel.listen(6)  # JAX looks at its streams every 5 s
     text = kernel.run("print(int(t[-1]), int(executor.submit(cupy.max, c).result()), int(j[-1]))").text
     assert text.endswith("16777215 16777215 1023\n")
     assert kernel.value("gpunb.status().notes") == []
@@ -73,7 +73,9 @@ def test_a_real_kernel_with_the_widget_open(new_kernel):
     assert kernel.manager.provisioner.process.wait(15) == 0
 
 
-@pytest.mark.parametrize("obstacle", ["managed memory", "IPC", "another process", "NCCL", "captured"])
+@pytest.mark.parametrize(
+    "obstacle", ["managed memory", "IPC", "another process", "NCCL", "profiler", "captured"]
+)
 def test_the_signs_of_what_cannot_be_moved_are_seen(isolated, monkeypatch, tmp_path, obstacle):
     import cupy
     import torch
@@ -89,6 +91,9 @@ def test_the_signs_of_what_cannot_be_moved_are_seen(isolated, monkeypatch, tmp_p
         torch.multiprocessing.reductions.reduce_tensor(tensor)
     elif obstacle == "NCCL":
         torch.cuda.nccl.all_reduce([tensor])
+    elif obstacle == "profiler":
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
+            tensor.add_(1)
     else:
         stream.begin_capture()
     with pytest.raises(gpunb.ParkingError, match=obstacle):

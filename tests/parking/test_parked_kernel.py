@@ -57,8 +57,17 @@ def test_a_kernel_stays_parked_until_a_cell_needs_it(kernel):
     assert kernel.value("driver.touches") == []
 
 
-def test_without_room_the_cell_does_not_run_and_a_click_resumes_as_a_cell_does(kernel):
+def test_a_long_move_shows_a_bar_that_is_sent_before_it_and_cleared_after(kernel):
+    kernel.run(SET_UP)
+    kernel.run("import gpunb._actions.parking.move as move\nmove.ANNOUNCED_BYTES = 0")
+    for cell, verb in (("%gpumem park", "Parking"), ("1", "Resuming")):
+        bar, cleared, _ = kernel.run(cell).of_type("display_data", "update_display_data")
+        assert bar["data"]["text/plain"].startswith(f"{verb} 364.0 MiB, which takes about 1 s")
+        assert 'role="progressbar"' in bar["data"]["text/html"]
+        assert (cleared["transient"], cleared["data"]["text/html"]) == (bar["transient"], "")
 
+
+def test_without_room_the_cell_does_not_run_and_a_click_resumes_as_a_cell_does(kernel):
     kernel.run(SET_UP)
     cards = Path(kernel.value("folder"), "cards.json")
     click = {

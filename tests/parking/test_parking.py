@@ -90,19 +90,23 @@ def test_every_card_comes_back_and_the_reports_keep_off_it_meanwhile(driver, mac
 def test_each_refusal_names_its_cause_and_changes_nothing(driver, machine, monkeypatch):
     import cupy
 
-    from gpunb._actions.parking import obstacles
+    from gpunb._actions.parking import parker
     from gpunb._devices import host, nvml
+    from gpunb._devices.mappings import NamedMapping
 
     def refusal_with(owner, name, value):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
             return refusal()
 
+    def refusal_with_mapping(path):
+        return refusal_with(parker, "named_mappings", lambda: [NamedMapping(range(1), path)])
+
     assert "too old: it is 560" in refusal_with(nvml, "driver_release", lambda: 560)
     full = [host.Ram(4 * GiB, 4 * GiB - 600 * MiB, True)]
     assert "container's limit has only 600.0 MiB" in refusal_with(host, "_container_limits", lambda _: full)
-    assert "NCCL" in refusal_with(obstacles, "named_mappings", lambda: [(range(1), "/dev/shm/nccl-x (deleted)")])
-    assert "IPC" in refusal_with(obstacles, "named_mappings", lambda: [(range(1), "/dev/shm/cuda.shm.0.1f.1")])
+    assert "NCCL" in refusal_with_mapping("/dev/shm/nccl-x (deleted)")
+    assert "IPC" in refusal_with_mapping("/dev/shm/cuda.shm.0.1f.1")
     assert "being captured" in refusal_with(machine, "capturing", {2})
     assert "ruined" in refusal_with(machine, "is_lost", True)
     managed = cupy.cuda.MemoryPool(cupy.cuda.malloc_managed)
@@ -178,7 +182,8 @@ static void* wait_between(void* _) {
     sem_timedwait(&stop, &end);
   }
 }
-void start(void) { pthread_t t; pthread_create(&t, 0, sleep_between, 0); pthread_create(&t, 0, wait_between, 0); }
+pthread_t t;
+void start(void) { pthread_create(&t, 0, sleep_between, 0); pthread_create(&t, 0, wait_between, 0); }
 """
 
 
@@ -205,6 +210,8 @@ def test_a_gpu_librarys_own_threads_stand_still_while_parked_and_others_run(driv
         assert are_polling() == [{False}, {True}, {True}]
         gpunb.resume()
         assert are_polling() == [{True}] * 3
+    start("libcupti.so.13")
+    assert "profiler" in refusal()
 
 
 @pytest.mark.parametrize("nvml", ["tells all", "has other pids"])

@@ -46,6 +46,16 @@ def test_filling_an_empty_array_later_is_no_growth_outside_pools(recording, pool
     assert filling.outside("host") == pytest.approx(0, abs=NOISE)
 
 
+def test_a_cell_and_its_profile_agree_while_memory_moves(kernel):
+    kernel.run(
+        "from gpunb._devices import host\nimport itertools\n"
+        "host.resident_bytes = itertools.count(2**32, 64 * MiB).__next__"
+    )
+    text = kernel.run("%%gpumem\npass").text
+    grown = kernel.value("gpunb.cells()[-1].outside('host')")
+    assert f"outside pools +{grown / MiB:.1f} MiB" in text
+
+
 def test_the_status_the_cells_and_a_saved_recording_name_the_cell(kernel):
     kernel.run("%gpumem auto on")
     assert "outside pools +1" in kernel.run("text = b'x' * (150 * MiB)").text

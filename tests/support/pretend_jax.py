@@ -7,7 +7,13 @@ from types import SimpleNamespace
 _Function = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.POINTER(ctypes.c_size_t))
 _DEVICES = (ctypes.c_size_t * 1)(0xC0DE)
 #: Where each figure is, in words, in what `PJRT_Device_MemoryStats` fills in.
-_WORDS = {"bytes_in_use": 3, "peak_bytes_in_use": 4, "num_allocs": 6, "largest_alloc_size": 8, "pool_bytes": 20}
+_WORDS = {
+    "bytes_in_use": 3,
+    "peak_bytes_in_use": 4,
+    "num_allocs": 6,
+    "largest_alloc_size": 8,
+    "pool_bytes": 20,
+}
 
 
 def install(monkeypatch, can_reset=True, has_counters=True):

@@ -1,16 +1,18 @@
-"""Lets a move run to its end whatever interrupts come, and says how long it will take."""
+"""Lets a move run to its end whatever interrupts come, and shows how far it has got."""
 
 import contextlib
-import math
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 
-from gpunb._reports.sizes import format_size
+from gpunb._reports.parking import MoveUnderWay
 
 ANNOUNCED_BYTES = 2 << 30
-_BYTES_PER_SECOND = 2 << 30
+_SEND_SECONDS = 0.02
+#: As measured on an H200.
+_BYTES_PER_SECOND = {"Parking": 2 << 30, "Resuming": 5 << 30}
 
 
 @contextlib.contextmanager
@@ -33,9 +35,23 @@ def interrupts_held() -> Iterator[None]:
         handler(signal.SIGINT, None)
 
 
-def announce(verb: str, nbytes: int) -> None:
-    """No thread can run during a move to show how far it has got, so a long one is announced."""
-    if nbytes >= ANNOUNCED_BYTES:
-        seconds = math.ceil(nbytes / _BYTES_PER_SECOND)
+@contextlib.contextmanager
+def progress_shown(verb: str, nbytes: int) -> Iterator[None]:
+    """No thread can run during a move, so the browser draws a long one's bar from its expected time."""
+    report = MoveUnderWay(verb, nbytes, nbytes / _BYTES_PER_SECOND[verb])
+    shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
+    if nbytes < ANNOUNCED_BYTES:
+        yield
+    elif not hasattr(shell, "kernel"):
         with contextlib.suppress(OSError, ValueError):  # stderr is closed
-            print(f"{verb} {format_size(nbytes)}, which takes about {seconds} s ...", file=sys.stderr, flush=True)
+            print(report, file=sys.stderr, flush=True)
+        yield
+    else:
+        from IPython.display import display
+
+        output = display(report, display_id=True)
+        time.sleep(_SEND_SECONDS)  # for the kernel's thread that sends it
+        try:
+            yield
+        finally:
+            output.update({"text/plain": "", "text/html": ""}, raw=True)

@@ -8,9 +8,10 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
+from gpunb._actions.parking.pollers import Sleepers
 from gpunb._core import native
 from gpunb._devices import checkpoint, driver, nvml, streams, visible
-from gpunb._devices.mappings import NamedMapping, named_mappings
+from gpunb._devices.mappings import NamedMapping
 from gpunb._ledger.ledger import Ledger
 from gpunb._record.recorder import Recorder
 from gpunb._reports.devices import cuda, ordinal
@@ -58,8 +59,14 @@ def _card_obstacle(number: int) -> str | None:
     return None
 
 
-def process_obstacles(recorder: Recorder, cards: list[int], gpu_objects: list[Any]) -> Iterator[str]:
-    ledger, mappings = recorder.ledger, named_mappings()
+def process_obstacles(
+    recorder: Recorder,
+    cards: list[int],
+    gpu_objects: list[Any],
+    mappings: list[NamedMapping],
+    sleepers: Sleepers,
+) -> Iterator[str]:
+    ledger = recorder.ledger
     if _has_managed_memory(ledger, mappings):
         yield "it has managed memory, which the driver cannot move; delete those arrays, and run `%gpumem gc`"
     if _has_nccl(mappings):
@@ -68,6 +75,8 @@ def process_obstacles(recorder: Recorder, cards: list[int], gpu_objects: list[An
         yield "it has shared GPU memory with another process (CUDA IPC), which the driver cannot move"
     if _is_capturing(cards, gpu_objects):
         yield "a CUDA graph is being captured; end the capture first"
+    if any(library.startswith("libcupti") for libraries in sleepers.values() for library in libraries):
+        yield "a GPU profiler, such as `torch.profiler`, has run in it, which the driver does not support"
     for thread in _threads_using_cards(ledger):
         yield f"the thread {thread.name!r} uses the GPU and is still running; let it end first"
 

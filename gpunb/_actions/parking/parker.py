@@ -13,12 +13,13 @@ import pynvml
 
 from gpunb._actions.parking import obstacles, room
 from gpunb._actions.parking.errors import NoRoomError, ParkingError
-from gpunb._actions.parking.move import announce, interrupts_held
-from gpunb._actions.parking.pollers import pollers_paused
+from gpunb._actions.parking.move import interrupts_held, progress_shown
+from gpunb._actions.parking.pollers import Sleepers, find_sleepers, pollers_paused
 from gpunb._actions.parking.room import CardNeed
 from gpunb._core import native
 from gpunb._devices import checkpoint, driver, host, nvml, visible
 from gpunb._devices.gate import ParkedCards, gate
+from gpunb._devices.mappings import NamedMapping, named_mappings
 from gpunb._devices.nvml_client import CardReading, NvmlClient
 from gpunb._record.recorder import Recorder
 from gpunb._record.session import Session
@@ -62,9 +63,10 @@ class Parker:
             with contextlib.ExitStack() as span:
                 client = span.enter_context(contextlib.closing(NvmlClient()))
                 recorder = span.enter_context(self._session.borrowed())
-                had = self._prepare(recorder, cards)
+                sleepers = find_sleepers(mappings := named_mappings())
+                had = self._prepare(recorder, cards, mappings, sleepers)
                 ram = host.resident_bytes()
-                self._move_out(recorder, client, cards, span)
+                self._move_out(recorder, client, cards, sleepers, span)
             moved = (MovedCard(n.device, n.moved, n.moved + had[n.device]) for n in self._needs)
             return Parking("parked", tuple(moved), host.resident_bytes() - ram, time.monotonic() - start)
 
@@ -85,7 +87,9 @@ class Parker:
             moved = tuple(MovedCard(need.device, need.moved) for need in needs)
             return Parking("resumed", moved, host.resident_bytes() - ram, time.monotonic() - start)
 
-    def _prepare(self, recorder: Recorder, cards: list[int]) -> dict[str, int]:
+    def _prepare(
+        self, recorder: Recorder, cards: list[int], mappings: list[NamedMapping], sleepers: Sleepers
+    ) -> dict[str, int]:
         """Refuse, or else release the caches. Returns what that freed on each card."""
         recorder.reconcile()
         objects = gpu_objects()
@@ -96,7 +100,7 @@ class Parker:
         )
         before = {number: _own_share(recorder, number) for number in cards}
         _refuse(
-            *obstacles.process_obstacles(recorder, cards, objects),
+            *obstacles.process_obstacles(recorder, cards, objects, mappings, sleepers),
             *room.lack_of_ram(sum(before.values()) - cached),
         )
         del objects
@@ -109,7 +113,12 @@ class Parker:
         return {cuda(number): max(before[number] - _own_share(recorder, number), 0) for number in cards}
 
     def _move_out(
-        self, recorder: Recorder, client: NvmlClient, cards: list[int], span: contextlib.ExitStack
+        self,
+        recorder: Recorder,
+        client: NvmlClient,
+        cards: list[int],
+        sleepers: Sleepers,
+        span: contextlib.ExitStack,
     ) -> None:
         uuids = {number: _card(number).uuid for number in cards}
         try:
@@ -119,11 +128,10 @@ class Parker:
         shares = {number: _own_share(recorder, number) for number in cards}
         _refuse(*room.lack_of_ram(sum(shares.values())))
         self._needs = [CardNeed(cuda(n), uuids[n], shares[n], before[n].free) for n in cards]
-        announce("Parking", sum(shares.values()))
-        with interrupts_held():
+        with progress_shown("Parking", sum(shares.values())), interrupts_held():
             try:
-                span.enter_context(pollers_paused())
-            except (OSError, RuntimeError) as error:
+                span.enter_context(pollers_paused(sleepers))
+            except RuntimeError as error:
                 _refuse(f"the GPU libraries' own threads could not be paused ({error})")
             self._close_gate(
                 recorder, client, all(os.getpid() in each.processes for each in before.values()), span
@@ -148,8 +156,8 @@ class Parker:
             checkpoint.unlock()
         elif state != "running":
             room.prove_room(self._needs, client)
-            announce("Resuming", sum(need.moved for need in self._needs))
-            checkpoint.move_back(self._vacancies, lambda: room.prove_room(self._needs, client))
+            with progress_shown("Resuming", sum(need.moved for need in self._needs)):
+                checkpoint.move_back(self._vacancies, lambda: room.prove_room(self._needs, client))
 
     def _close_gate(
         self, recorder: Recorder, client: NvmlClient, was_listed: bool, span: contextlib.ExitStack

@@ -1,7 +1,7 @@
 """Pauses the threads that GPU libraries start in C++ to look at the card now and then.
 
-JAX has one that queries each of its streams every 5 s. The driver does not make such a call wait for a
-parked process: the thread crashes it.
+JAX has one that queries each of its streams every 5 s. The driver does not reliably make such a call wait
+until a parked process is back, and the thread can crash it.
 """
 
 import bisect
@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpunb._core import native
-from gpunb._devices.mappings import named_mappings
+from gpunb._devices.mappings import NamedMapping
 
 #: The numbers of `futex`, whose fourth argument is a timeout, and of the two calls that only sleep.
 _FUTEX, *_SLEEPS = ("98", "101", "115") if platform.machine() == "aarch64" else ("202", "35", "230")
@@ -24,19 +24,22 @@ _GPU_LIBRARIES, _SPARED = ("cuda", "tensorflow"), ("libcuda.so", "libnvidia-", "
 _LOOKS, _SECONDS_APART = 3, 0.002
 _PAUSE_TRIES = 500
 
+#: The threads outside Python that will wake by themselves, each with the libraries that are on its stack.
+Sleepers = dict[int, set[str]]
+
 
 @contextlib.contextmanager
-def pollers_paused() -> Iterator[None]:
+def pollers_paused(sleepers: Sleepers) -> Iterator[None]:
     with contextlib.ExitStack() as pauses:
-        for thread, libraries in timed_sleepers():
+        for thread, libraries in sleepers.items():
             if _any_of(_GPU_LIBRARIES, libraries) and not _any_of(_SPARED, libraries):
                 pauses.callback(_pause(thread))
         yield
 
 
-def timed_sleepers() -> Iterator[tuple[int, set[str]]]:
-    """Each thread outside Python that will wake by itself, with the libraries that are on its stack."""
-    mappings, seen = named_mappings(), {thread.native_id for thread in threading.enumerate()}
+def find_sleepers(mappings: list[NamedMapping]) -> Sleepers:
+    found: Sleepers = {}
+    pythons = {thread.native_id for thread in threading.enumerate()}
     starts = [mapping.addresses.start for mapping in mappings]
 
     def library_at(address: int) -> str:
@@ -44,11 +47,11 @@ def timed_sleepers() -> Iterator[tuple[int, set[str]]]:
         return os.path.basename(path) if address in addresses else ""
 
     for _ in range(_LOOKS):
-        for thread in {int(name) for name in os.listdir("/proc/self/task") if int(name) not in seen}:
+        for thread in set(map(int, os.listdir("/proc/self/task"))).difference(pythons, found):
             if (address := _asleep_at(thread)) and (stack := native.stack_of_sleeper(thread, address)):
-                seen.add(thread)
-                yield thread, set(map(library_at, stack))
+                found[thread] = set(map(library_at, stack))
         time.sleep(_SECONDS_APART)
+    return found
 
 
 def _any_of(parts: tuple[str, ...], libraries: set[str]) -> bool:
@@ -60,6 +63,8 @@ def _pause(thread: int) -> Callable[[], None]:
     for _ in range(_PAUSE_TRIES):
         if (address := _asleep_at(thread)) and (resume := native.pause_sleeper(thread, address)):
             return resume
+        if not os.path.exists(f"/proc/self/task/{thread}"):
+            return lambda: None
         time.sleep(_SECONDS_APART)
     raise RuntimeError(f"thread {thread} is busy")
 

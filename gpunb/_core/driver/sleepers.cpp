@@ -71,7 +71,7 @@ int sleeper_signal() {
     void* frame;
     backtrace(&frame, 1);  // The first call loads the unwinder, which a handler must not do.
     for (int candidate = SIGRTMAX - 2; candidate >= SIGRTMIN; --candidate) {
-      struct sigaction action {};
+      struct sigaction action{};
       if (sigaction(candidate, nullptr, &action) || action.sa_handler != SIG_DFL) continue;
       action.sa_sigaction = answer;
       action.sa_flags = SA_SIGINFO | SA_RESTART;

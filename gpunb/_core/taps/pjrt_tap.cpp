@@ -179,7 +179,8 @@ bool tap_pjrt(const nb::capsule& capsule) {
   if (table[kMemoryStats] == memory_stats) return true;
   if (*reinterpret_cast<size_t*>(table) < sizeof tap.original) return false;
   const uintptr_t start = uintptr_t(table) & -uintptr_t(getpagesize());
-  if (mprotect(reinterpret_cast<void*>(start), uintptr_t(table + kExecute + 1) - start, PROT_READ | PROT_WRITE))
+  if (mprotect(reinterpret_cast<void*>(start), uintptr_t(table + kExecute + 1) - start,
+               PROT_READ | PROT_WRITE))
     return false;
   const auto unlock = [] { tap.lock.unlock(); };
   if (!tap.original[kMemoryStats]) pthread_atfork([] { tap.lock.lock(); }, unlock, unlock);

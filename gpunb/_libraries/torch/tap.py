@@ -70,8 +70,8 @@ class TorchTap(Tap):
             return
         with self._ledger.lock:
             known = {pool.device for pool in self._ledger.pools if pool.library == "torch"}
-            for number in driver.devices_with_context():
-                if cuda(number) not in known:
+            for number in range(driver.device_count() or 0):
+                if cuda(number) not in known and driver.has_context(number):
                     self._add_card(number, is_older)
             if PINNED not in known:
                 self._find_pinned(is_older)
