@@ -149,6 +149,8 @@ class BlockUse(NamedTuple):
     module: str | None
     #: For a library's cache, which one.
     cache: str | None = None
+    #: As in ``ModuleUsage``.
+    model: str = ""
 
 
 class LibraryCache(NamedTuple):

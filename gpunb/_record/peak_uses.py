@@ -40,19 +40,19 @@ def split(recorder: Recorder, device: str, blocks: Sequence[LiveBlock]) -> PeakU
     """All are empty unless a library can tell what some of the blocks are for."""
     caches: Counter[str] = Counter()
     parts: Counter[str] = Counter()
-    modules: Counter[str] = Counter()
+    modules: Counter[tuple[str, str]] = Counter()
     sizes: dict[BlockUse, int] = {}
     uses, older = find_uses(recorder, device, blocks)
     for size, use in [(block.size, uses[block.key]) for block in blocks if block.key in uses] + older:
         sizes[use] = sizes.get(use, 0) + size
-    for (part, module, cache), size in sizes.items():
+    for (part, module, cache, model), size in sizes.items():
         parts[part] += size
         if module is not None:
-            modules[module] += size
+            modules[module, model] += size
         if cache:
             caches[cache] += size
     return PeakUses(
         [PeakPart(device, name, parts[name]) for name in PARTS if parts[name]],
-        [ModuleUsage(name, device, size) for name, size in modules.most_common()],
+        [ModuleUsage(name, device, size, model) for (name, model), size in modules.most_common()],
         [PeakPart(device, name, size) for name, size in caches.most_common()],
     )

@@ -78,6 +78,8 @@ class ModuleUsage(Record):
     name: str
     device: str
     at_peak: int
+    #: The variable that holds its outermost model, or else that model's class.
+    model: str
 
 
 @dataclass(frozen=True)

@@ -91,7 +91,11 @@ def _describe_modules(modules: list[ModuleUsage], peak: int) -> Iterator[Part]:
         rows = [Row((name or "(the model itself)", size(nbytes))) for name, nbytes in sizes]
         return Table((Column("largest modules", "code"), Column("at peak", "number")), rows)
 
-    by_name = {each.name: each.at_peak for each in modules}
+    has_several_models = len({each.model for each in modules}) > 1
+    by_name = {
+        f"{each.model}.{each.name}".rstrip(".") if has_several_models else each.name: each.at_peak
+        for each in modules
+    }
     largest = fold_layers(by_name).most_common(MAX_MODULES_SHOWN)
     if len(largest) > 1:
         yield table(each for each in largest if worth_a_row(each[1], peak))

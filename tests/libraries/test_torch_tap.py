@@ -171,6 +171,16 @@ def test_a_steps_peak_is_split_by_purpose_and_by_module(device, kind):
     assert (modules["0"], modules["1"]) == (4 if state else 2, 4)
 
 
+def test_modules_of_one_name_in_several_models_stay_apart(monkeypatch):
+    models = [nn.Sequential(nn.Linear(1024, 256 * mebibytes, bias=False)) for mebibytes in (3, 5, 7)]
+    monkeypatch.setattr(sys.modules["__main__"], "teacher", models[0], raising=False)
+    with gpunb.profile() as p:
+        block(1)
+    found = {each.at_peak / MiB: each.model for each in p.modules if each.name == "0"}
+    assert (found[3], len({found[5], found[7]}), found[5][:10]) == ("teacher", 2, "Sequential")
+    assert "teacher.0" in p._repr_html_()
+
+
 def test_a_model_that_is_gone_by_the_end_is_still_split(device):
     def main():
         model = layers("cpu").to(device)

@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -16,8 +17,11 @@ from gpunb._reports.profile import GRADIENTS, OPTIMISER_STATE, WEIGHTS
 _storage = torch._C.TensorBase.untyped_storage
 _is_leaf, _gradient = torch._C.TensorBase.is_leaf.__get__, torch._C.TensorBase.grad.__get__
 
-#: A value, with the name of its module.
-_Named = tuple[Any, str | None]
+#: A module's name, and its model's.
+_Names = tuple[str | None, str]
+_NO_MODULE: _Names = (None, "")
+#: A value, with the names of its module.
+_Named = tuple[Any, _Names]
 
 
 class ModelIndex:
@@ -40,8 +44,9 @@ class ModelIndex:
             )
             self._add(WEIGHTS, weights.values())
 
-    def name_of(self, tag: int) -> str | None:
-        return self._modules[tag][1] if tag in self._modules else None
+    def use_by(self, tag: int, part: str, cache: str | None = None) -> BlockUse:
+        module, model = self._modules[tag][1] if tag in self._modules else _NO_MODULE
+        return BlockUse(part, module, cache, model)
 
     def halved_weights(self, tag: int) -> Iterator[int]:
         """The sizes that the full-precision weights used by a module's own ``forward`` have in 16 bits."""
@@ -57,7 +62,7 @@ class ModelIndex:
     def _weights(self, optimisers: list[dict[str, Any]]) -> dict[int, _Named]:
         """By ``id``. One that modules share belongs to the first."""
         groups = [group for fields in optimisers for group in fields.get("param_groups", ())]
-        found: list[_Named] = [(each, None) for group in groups for each in group.get("params", ())]
+        found: list[_Named] = [(each, _NO_MODULE) for group in groups for each in group.get("params", ())]
         found += [
             (each, name)
             for module, name in reversed(self._modules.values())
@@ -66,21 +71,22 @@ class ModelIndex:
         return {id(pair[0]): pair for pair in found if issubclass(type(pair[0]), torch.Tensor)}
 
     def _add(self, part: str, values: Iterable[_Named]) -> None:
-        use = BlockUse(part, None)
-        for value, module in values:
+        use, last_names = BlockUse(part, None), _NO_MODULE
+        for value, names in values:
             try:
                 storage = None if value is None else _storage(value)
                 key = storage is not None and storage.data_ptr()
             except (TypeError, RuntimeError):  # it is no tensor, or has no memory of its own
                 continue
             if key:
-                use = use if use.module is module else BlockUse(part, module)
+                if names is not last_names:
+                    use, last_names = BlockUse(part, names[0], None, names[1]), names
                 self.uses[key], self.storages[key] = use, storage
 
 
 def _optimiser_state(optimisers: list[dict[str, Any]], weights: dict[int, _Named]) -> list[_Named]:
     found = [
-        (value, weights.get(id(parameter), (None, None))[1])
+        (value, weights.get(id(parameter), (None, _NO_MODULE))[1])
         for fields in optimisers
         for parameter, state in list(fields.get("state", {}).items())
         if isinstance(state, dict)
@@ -99,21 +105,33 @@ def members(module: Any, name: str) -> dict[str, Any]:
     return dict(members) if members and isinstance(members, dict) else {}
 
 
-def _name_modules(modules: list[Any]) -> dict[int, tuple[Any, str]]:
+def _name_modules(modules: list[Any]) -> dict[int, _Named]:
     """Names as ``named_modules()`` does, from each outermost model, but runs no code of the user's."""
     children = {id(module): members(module, "_modules") for module in modules}
     inner = {id(child) for each in children.values() for child in each.values()}
-    named: dict[int, tuple[Any, str]] = {}
-    stack = [(module, "") for module in reversed(modules) if id(module) not in inner]
+    named: dict[int, _Named] = {}
+    models = _name_models([module for module in modules if id(module) not in inner])
+    stack = [(module, "", model) for module, model in models][::-1]
     while stack:
-        module, name = stack.pop()
+        module, name, model = stack.pop()
         if (own := children.pop(id(module), None)) is None:
             continue
-        named[native.module_tag(module)] = module, name
+        named[native.module_tag(module)] = module, (name, model)
         for key, child in reversed(own.items()):
             # `torch.compile` wraps a model under that key.
-            stack.append((child, name if key == "_orig_mod" else f"{name}.{key}" if name else key))
+            stack.append((child, name if key == "_orig_mod" else f"{name}.{key}" if name else key, model))
     return named
+
+
+def _name_models(models: list[Any]) -> Iterator[tuple[Any, str]]:
+    """Two models often have the same names inside, so each gets one of its own."""
+    users_variables = reversed(list(_fields(sys.modules["__main__"]).items()))
+    variables = {id(value): name for name, value in users_variables if not str(name).startswith("_")}
+    taken: Counter[str] = Counter()
+    for model in models:
+        name = variables.get(id(model)) or type(model).__name__
+        taken[name] += 1
+        yield model, name if taken[name] == 1 else f"{name} ({taken[name]})"
 
 
 class Models:

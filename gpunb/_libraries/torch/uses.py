@@ -59,16 +59,16 @@ class BlockSorter:
         doubtful = sum(block.size for block in open_questions if self._depends_on_holder(block))
         holdings = _Holdings(doubtful > _WORTH_A_SEARCH * sum(block.size for block in self._blocks))
         for block in open_questions:
-            uses[block.key] = BlockUse(self._part(block, holdings), self._models.name_of(block.module))
+            uses[block.key] = self._models.use_by(block.module, self._part(block, holdings))
         return uses
 
     def _cache(self, block: LiveBlock) -> BlockUse | None:
         if block.flags & BLAS_WORKSPACE:
             return BlockUse(LIBRARY_CACHES, None, BLAS_WORKSPACES)
         if block.flags & FOR_KV_CACHE:
-            return BlockUse(KV_CACHE, self._models.name_of(block.module))
+            return self._models.use_by(block.module, KV_CACHE)
         if block.key in self._autocast_copies:
-            return BlockUse(LIBRARY_CACHES, self._models.name_of(block.module), AUTOCAST_COPIES)
+            return self._models.use_by(block.module, LIBRARY_CACHES, AUTOCAST_COPIES)
         return None
 
     def _depends_on_holder(self, block: LiveBlock) -> bool:
