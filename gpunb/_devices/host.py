@@ -25,6 +25,10 @@ class Ram(NamedTuple):
     is_container: bool
 
 
+class _HeapFigures(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("after", ctypes.c_size_t))
+
+
 def ram(root: Path = Path("/")) -> Ram:
     machine = psutil.virtual_memory()
     whole = Ram(machine.total, machine.total - machine.available, is_container=False)
@@ -65,6 +69,19 @@ def absent_bytes(address: int, size: int) -> int:
         if _libc.mincore(start, length, flags) == 0:
             absent += flags.raw.count(0)
     return absent * mmap.PAGESIZE
+
+
+def free_in_heap() -> int:
+    """What the C heap has kept of the memory that was freed. 0 before glibc 2.33, which does not tell."""
+    if (ask := getattr(_libc, "mallinfo2", None)) is None:
+        return 0
+    ask.restype = _HeapFigures
+    return int(ask().free)
+
+
+def trim_heap() -> None:
+    """Give the C heap's free pages back to the system."""
+    _libc.malloc_trim(0)
 
 
 def _container_limits(root: Path) -> Iterator[Ram]:

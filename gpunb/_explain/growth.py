@@ -76,7 +76,10 @@ def find_growth(recorder: Recorder, holdings: list[Holding]) -> list[tuple[Leak,
         place, holding = places.place_of(max(growth.sites)), _holder(holdings, growth)
         if growth.grows_with == "re-runs" or not _is_being_built(reader, place, holding):
             taken |= keys
-            per_run, runs = growth.per_run or size // count, growth.runs or count
+            # A turn that leaves a graph behind leaves many blocks.
+            graphs = sum(each.holder.graphs for each in _parts_of(holding, holdings))
+            runs = growth.runs or (graphs if graphs >= MIN_RUNS else count)
+            per_run = growth.per_run or size // runs
             found.append((_leak(place, device, per_run, size, runs, growth.grows_with, holding), holding))
     for leak, holding in _in_quick_loops(holdings):
         if taken.isdisjoint(keys := {(leak.device, site) for site in holding.sites}):
@@ -88,6 +91,14 @@ def find_growth(recorder: Recorder, holdings: list[Holding]) -> list[tuple[Leak,
             holding = _lineless_holder(holdings, leak)
             found.append((replace(leak, holder=holding.container if holding else None), holding))
     return sorted(found, key=lambda each: -each[0].bytes)
+
+
+def _parts_of(holding: Holding | None, holdings: list[Holding]) -> list[Holding]:
+    """A container of a few items has a row for each."""
+    if holding is None or holding.holder.graphs >= MIN_RUNS:
+        return [holding] if holding else []
+    place = holding.container, holding.holder.device
+    return [each for each in holdings if (each.container, each.holder.device) == place]
 
 
 def _leak(

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
-from gpunb._devices import driver, host, usage
+from gpunb._devices import driver, host, mappings, usage
 from gpunb._devices.gate import gate
 from gpunb._ledger.ledger import Ledger, fault_name
 from gpunb._ledger.probes import PoolProbe
@@ -26,6 +26,12 @@ LOCAL_MEMORY = OutsideCause(
     "kernels' local arrays",
     "The driver keeps the largest kernel's local memory for every thread that the card can hold, however few "
     "were launched. Make the array smaller, or pass in a scratch array.",
+)
+FREED_MEMORY = OutsideCause("freed memory that the C heap keeps", "`%gpumem gc` gives it back to the system.")
+MAPPED_FILES = OutsideCause(
+    "mapped files",
+    "Weights from safetensors and `memmap` arrays take RAM as they are used. Linux takes back the pages that "
+    "were only read when it needs them.",
 )
 
 #: A smaller change gets no sample, and no new search for causes and for pages that were never written.
@@ -188,9 +194,12 @@ class OutsideMeter:
     def _find_causes(self, device: str) -> Causes:
         if parked := gate.parked:
             return {PARKED: sum(parked.moved.values())}
-        number = ordinal(device)
-        local = {} if number is None else {LOCAL_MEMORY: driver.extra_local_memory(number)}
-        return {**local, **self._causes_on(device)}
+        if (number := ordinal(device)) is not None:
+            return {LOCAL_MEMORY: driver.extra_local_memory(number), **self._causes_on(device)}
+        causes = {FREED_MEMORY: host.free_in_heap(), **self._causes_on(device)}
+        with contextlib.suppress(OSError):  # gVisor has no map of pages
+            causes[MAPPED_FILES] = mappings.resident_in_data_files()
+        return causes
 
 
 def growth(before: Mapping[str, OutsideLevel], after: Mapping[str, OutsideLevel]) -> dict[str, OutsideGrowth]:

@@ -222,6 +222,8 @@ class Recorder:
         for name, library in self._unless_parked():
             if only in (None, name):
                 errors |= library.control.release_caches(is_wanted)
+        if only is None and is_wanted(HOST):
+            host.trim_heap()
         return errors
 
     def set_limit(self, limit: Limit, device: str | None) -> list[AppliedLimit]:

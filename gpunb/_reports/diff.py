@@ -26,6 +26,8 @@ class RiseChange(Record):
     before: int
     after: int
     bounds: tuple[Bound, Bound]
+    #: How much more was in use as the second began.
+    start_change: int
 
     @property
     def change(self) -> int:

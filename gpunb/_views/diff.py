@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gpunb._reports.devices import negligible_host_devices
-from gpunb._reports.diff import Diff, LineChange
+from gpunb._reports.diff import Diff, LineChange, RiseChange
 from gpunb._views.parts import Column, Fold, Heading, Note, Part, Row, Table
 from gpunb._views.style import count, shorten, signed_size, size, worth_a_row
 
@@ -27,10 +27,21 @@ def describe(diff: Diff) -> Iterator[Part]:
         total = max(each.before, each.after)
         verdict = verdict if worth_a_row(abs(each.change), total) else "about the same"
         yield Heading(each.device, f"needs {verdict}: {rises}")
+        if worth_a_row(abs(each.change), total) and each.start_change / each.change <= -0.25:
+            yield Note(_describe_start(each, second), "plain")
         shown = [line for line in lines[each.device][:MAX_LINES_SHOWN] if worth_a_row(_extent(line), total)]
         yield _table(shown)
         if rest := [line for line in lines[each.device] if line not in shown]:
             yield Fold(count(len(rest), "smaller change"), [_table(rest)])
+
+
+def _describe_start(rise: RiseChange, name: str) -> str:
+    """A smaller rise may only be what the first run made and kept, such as an optimiser's state."""
+    peak = rise.change + rise.start_change
+    verdict = f"{size(abs(peak))} {'higher' if peak > 0 else 'lower'}"
+    verdict = verdict if worth_a_row(abs(peak), max(rise.before, rise.after)) else "about the same"
+    start = f"{size(abs(rise.start_change))} {'more' if rise.start_change > 0 else 'less'}"
+    return f"But {name} began with {start} in use, so its peak is {verdict}."
 
 
 def _extent(line: LineChange) -> int:

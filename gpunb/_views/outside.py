@@ -9,7 +9,7 @@ from gpunb._views.parts import Column, Note, Part, Row, Table
 from gpunb._views.style import shorten, signed_size, size
 
 _ON_A_CARD = "the CUDA context, loaded kernels and libraries' workspaces"
-_IN_RAM = "Python's objects, imported code, and libraries with allocators of their own, such as polars"
+_IN_RAM = "Python's objects, imported code, freed memory, and the allocators of libraries such as polars"
 WHAT_CARDS_KEEP = f"Outside pools is {_ON_A_CARD}. Most of it stays until the kernel restarts."
 
 

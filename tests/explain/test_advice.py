@@ -127,6 +127,17 @@ def test_a_quick_loop_that_keeps_its_graphs_is_a_leak_and_its_profile_says_so(no
     assert [each["code"] for each in advice_of(notebook, "gpunb.leaks()")] == ["kept-graph"]
 
 
+@pytest.mark.parametrize("turns", [4, 8])
+def test_a_slow_loop_that_keeps_its_graphs_grows_by_a_graph_each_turn(notebook, turns):
+    notebook.run(
+        "import time\nnet, losses = mlp(128, 6), []\n"
+        "for layer in net: layer.register_forward_hook(lambda *_: time.sleep(0.01))"
+    )
+    notebook.run(f"for _ in range({turns}):\n    losses.append(net(torch.ones(2048, 128)).mean())")
+    (leak,) = notebook.value("gpunb.leaks().to_dict()['rows']")
+    assert (leak["runs"], leak["bytes_per_run"]) == (turns, leak["bytes"] // turns)
+
+
 def test_a_profile_that_nearly_fills_the_room_is_advised(notebook):
     notebook.run("%gpumem limit 54MiB --device host\nnet = mlp(128, 12)")
     notebook.run("with gpunb.profile() as p: net(torch.ones(4096, 128)).sum().backward()")

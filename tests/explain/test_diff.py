@@ -25,6 +25,16 @@ def test_profiles_are_compared_by_what_was_alive_at_the_peak():
     assert "Nothing changed" in repr(gpunb.diff(run(2, 1), run(2, 1)))
 
 
+def test_a_rise_that_fell_only_because_the_first_run_kept_its_state_is_no_lower_peak(recording):
+    with gpunb.profile() as first:
+        state = np.empty(8 * MiB, "u1")
+        np.empty(4 * MiB, "u1")
+    with gpunb.profile() as second:
+        np.empty(state.size // 2, "u1")
+    assert "began with 8.0 MiB more in use, so its peak is about the same" in repr(gpunb.diff(first, second))
+    assert "began with" not in repr(gpunb.diff(run(10, 1), run(4, 3)))
+
+
 def test_recordings_and_their_paths(tmp_path):
     for size in (3, 8):
         gpunb.start()

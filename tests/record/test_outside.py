@@ -32,6 +32,28 @@ def test_ram_taken_past_every_pool_is_measured_and_shown(isolated, recording):
     assert (taking.outside("cuda:7"), taking.outside("pinned")) == (0, None)
 
 
+def test_freed_memory_that_the_c_heap_keeps_is_named_and_gc_gives_it_back(isolated, recording):
+    # Blocks of this size come from the heap, and those that stay keep it from shrinking.
+    arrays = [np.ones(100_000, "u1") for _ in range(2000)]
+    with gpunb.profile() as p:
+        arrays = arrays[::100]
+    assert p.outside("host") == pytest.approx(-p.net("host"), abs=NOISE)
+    assert "went to freed memory that the C heap keeps" in repr(p)
+    before = device("host").process
+    assert "came back on host from outside pools" in repr(gpunb.collect())
+    assert before - device("host").process > 170 * MiB
+
+
+def test_the_pages_of_a_mapped_file_are_named(isolated, recording, tmp_path):
+    with open(tmp_path / "weights", "wb") as file:
+        file.truncate(GiB)
+    weights = np.memmap(tmp_path / "weights", mode="c")
+    with gpunb.profile() as p:
+        weights[: 100 * MiB] += 1
+    assert p.outside("host") == pytest.approx(100 * MiB, abs=NOISE)
+    assert "went to mapped files" in repr(p)
+
+
 @pytest.mark.parametrize("pool", ["off", "paged"])
 def test_filling_an_empty_array_later_is_no_growth_outside_pools(recording, pool):
     gpunb.use_pool(pool, device="host")
