@@ -447,6 +447,12 @@ CLEAN = {
         __syncthreads(); out[g] = s[63 - t];""",
         REVERSED,
     ),
+    "source of a copy written after the wait": Case(
+        PIPELINE
+        + """__pipeline_memcpy_async(s + t, out + g, 4); __pipeline_commit(); __pipeline_wait_prior(0);
+        out[g] = 1; __syncthreads(); out[g ^ 63] += in[g] + s[t];""",
+        REVERSED + 1,
+    ),
     "copies in two groups, waited for one at a time": Case(
         PIPELINE
         + """__shared__ float b[64]; __pipeline_memcpy_async(s + t, in + g, 4); __pipeline_commit();
@@ -632,6 +638,23 @@ _FAULTY = {
         "wait for a copy, but no barrier after it": PIPELINE
         + """__pipeline_memcpy_async(s + t, in + g, 4); //!
             __pipeline_commit(); __syncthreads(); __pipeline_wait_prior(0);\nout[g] = s[63 - t]; //!\n""",
+        **{
+            f"source of a copy {what}": PIPELINE
+            + f"""__pipeline_memcpy_async(s + t, out + g, 4); //!
+            __pipeline_commit(); {before}\n{write} //!\n__pipeline_wait_prior(0);"""
+            for what, (before, write) in {
+                "written by its own thread": ("", "out[g] = 1;"),
+                "written in part behind a barrier": ("__syncthreads();", "((char*)out)[4 * (g ^ 63) + 3] = 1;"),
+                "updated once only others have waited": (
+                    "if (t) __pipeline_wait_prior(0); __syncthreads();",
+                    "atomicAdd(out + (g ^ 1), 1);",
+                ),
+                "written behind a barrier that came before the wait": (
+                    "__syncthreads(); __pipeline_wait_prior(0);",
+                    "out[g ^ 63] = 1;",
+                ),
+            }.items()
+        },
         "copy over what others still read": PIPELINE
         + """s[t] = -1; __syncthreads();\nout[g] = s[63 - t]; //!
             __pipeline_memcpy_async(s + t, in + g, 4); //!\n__pipeline_commit(); __pipeline_wait_prior(0);""",

@@ -48,6 +48,10 @@ CLEAN = {
         "cuda::memcpy_async(block, s, in + first, 256, bar); bar.arrive_and_wait(); out[g] = s[63 - t];",
         REVERSED,
     ),
+    "source written once the barrier has passed": (
+        "cuda::memcpy_async(block, s, out + first, 256, bar); bar.arrive_and_wait(); out[g ^ 63] = in[g];",
+        REVERSED,
+    ),
     "pipeline of one thread": (
         "auto pipe = cuda::make_pipeline(); pipe.producer_acquire();"
         " cuda::memcpy_async(s + t, in + g, 4, pipe);"
@@ -72,6 +76,11 @@ FAULTY = {
     ),
     "copy behind the wrong barrier": (
         "cuda::memcpy_async(block, s, in + first, 256, bar); filled.arrive_and_wait(); out[g] = s[63 - t];",
+        "race",
+    ),
+    "source written between arriving and waiting": (
+        "cuda::memcpy_async(block, s, out + first, 256, bar); auto token = bar.arrive(); __syncthreads();"
+        " out[g] = 1; bar.wait(std::move(token));",
         "race",
     ),
     "copy that only others wait for": (

@@ -16,8 +16,9 @@ class AccessKind(enum.Enum):
     VOLATILE_WRITE = enum.auto()
     #: A volatile write after a fence, which sets a flag or frees a lock.
     SIGNAL = enum.auto()
-    #: The write that ``cp.async`` starts.
+    #: The write that ``cp.async`` starts, and its read.
     COPY = enum.auto()
+    COPY_READ = enum.auto()
     ATOMIC_READ = enum.auto()
     ATOMIC = enum.auto()
     #: Atomic only towards the threads of its own block.
@@ -25,7 +26,7 @@ class AccessKind(enum.Enum):
 
     @property
     def only_reads(self) -> bool:
-        return self in (AccessKind.READ, AccessKind.ATOMIC_READ)
+        return self in (AccessKind.READ, AccessKind.ATOMIC_READ, AccessKind.COPY_READ)
 
     @property
     def is_plain_write(self) -> bool:
@@ -33,8 +34,8 @@ class AccessKind(enum.Enum):
 
     @property
     def verb(self) -> str:
-        if self is AccessKind.COPY:
-            return "starts a copy into"
+        if self in (AccessKind.COPY, AccessKind.COPY_READ):
+            return f"starts a copy {'from' if self.only_reads else 'into'}"
         return "reads" if self.only_reads else "writes" if self.is_plain_write else "atomically updates"
 
 

@@ -6,14 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpunb._kernels.arrays import Array
-from gpunb._kernels.machine.access import Access, AccessEvent, Accessor
+from gpunb._kernels.arrays import Array, pick
+from gpunb._kernels.machine.access import AccessEvent
+from gpunb._kernels.machine.copy_sources import MAX_PENDING_COPIES
 from gpunb._kernels.machine.history import AccessHistory
-from gpunb._kernels.machine.memory import Memory
+from gpunb._kernels.machine.memory import Seen
 from gpunb._kernels.machine.ordering import Ordering
-
-#: Copies that an ``mbarrier`` tracks are never waited for here. Only those can be this old.
-_MAX_PENDING = 1 << 14
 
 
 class _Copy(NamedTuple):
@@ -23,21 +21,20 @@ class _Copy(NamedTuple):
     group: Array
 
     def part(self, chosen: Array) -> "_Copy":
-        start = replace(self.start, lanes=self.start.lanes[chosen], index=self.start.index[chosen])
+        start = replace(self.start, lanes=self.start.lanes[chosen], index=pick(self.start.index, chosen))
         return _Copy(self.history, start, self.group[chosen])
 
 
 class AsynchronousCopies:
-    """The bytes are stored at once. The history keeps all threads off them until the wait."""
+    """The bytes are copied at once. The histories keep all threads off both ends until the wait."""
 
-    def __init__(self, memory: Memory, order: Ordering) -> None:
-        self._memory = memory
+    def __init__(self, order: Ordering) -> None:
         self._order = order
         self._committed = np.zeros(order.threads.count, np.int64)
-        self._pending: deque[_Copy] = deque(maxlen=_MAX_PENDING)
+        self._pending: deque[_Copy] = deque(maxlen=2 * MAX_PENDING_COPIES)
 
-    def start(self, who: Accessor, access: Access, target: Array, values: list[Array]) -> None:
-        for history, event in self._memory.store(who, access, target, values):
+    def start(self, accesses: list[Seen]) -> None:
+        for history, event in accesses:
             self._pending.append(_Copy(history, event, self._committed[event.lanes]))
 
     def commit(self, lanes: Array) -> None:

@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gpunb._kernels.arrays import Array, spread
 from gpunb._kernels.machine.access import AccessEvent, AccessKind
+from gpunb._kernels.machine.copy_sources import CopySources
 from gpunb._kernels.machine.ordering import TIME_MASK, Ordering
 from gpunb._kernels.machine.shadows import Shadow
 
@@ -49,6 +50,7 @@ class AccessHistory:
         self._shadows: dict[AccessKind, Shadow] = {}
         #: For each cell, the record of an asynchronous copy into it that its thread has not waited for.
         self._in_flight: Array | None = None
+        self._sources = CopySources()
         #: Reads matter only to a later write, and a barrier mostly comes first, so they wait here.
         self._pending: list[AccessEvent] = []
         self._pending_size = 0
@@ -56,10 +58,10 @@ class AccessHistory:
 
     def read(self, event: AccessEvent) -> None:
         self._check(event, None)
-        self._pending.append(event)
-        self._pending_size += event.lanes.size + 100
-        if self._pending_size > _MAX_PENDING_READS:
-            self.file_pending_reads()
+        if event.use is AccessKind.COPY_READ:
+            self._sources.add(event, self._order.records(event.lanes, event.time))
+        else:
+            self._note_read(event)
 
     def write(self, event: AccessEvent, changes: Array | None, overwritten: Array | None) -> None:
         """By thread: whether it ``changes`` what was there, and another has ``overwritten`` its value."""
@@ -67,6 +69,7 @@ class AccessHistory:
         if event.use is AccessKind.BLOCK_ATOMIC:  # It can race with itself in another block.
             self._file(event)
         self._check(event, changes)
+        self._check_sources(event)
         cells, lanes = self._start_copy(event) if event.use is AccessKind.COPY else self._file(event)
         if overwritten is None:
             return
@@ -83,7 +86,11 @@ class AccessHistory:
             self._report_all(event, use, winners[found], found, overwritten)
 
     def land_copy(self, start: AccessEvent, time: int) -> None:
-        """The threads have waited for the copy, which to all others is now a write like any other."""
+        """The threads have waited for the copy, which to all others is now an access like any other."""
+        if start.use is AccessKind.COPY_READ:
+            self._sources.remove(start, self._order.records(start.lanes, start.time))
+            self._note_read(replace(start, use=AccessKind.READ, time=time))
+            return
         assert self._in_flight is not None
         cells, lanes = self._cells(start)
         own = self._in_flight[cells] == self._order.records(lanes, start.time)
@@ -110,6 +117,12 @@ class AccessHistory:
             records = latest[index // self._cell]
             writers = np.where(records & TIME_MASK >= max(since, 1), records >> 32, writers)
         return writers
+
+    def _note_read(self, event: AccessEvent) -> None:
+        self._pending.append(event)
+        self._pending_size += event.lanes.size + 100
+        if self._pending_size > _MAX_PENDING_READS:
+            self.file_pending_reads()
 
     def _start_copy(self, event: AccessEvent) -> tuple[Array, Array]:
         cells, lanes = self._cells(event)
@@ -175,12 +188,21 @@ class AccessHistory:
         assert self._in_flight is not None
         records = self._in_flight[cells]
         if (found := np.flatnonzero(records)).size:
-            threads, times = records[found] >> 32, records[found] & TIME_MASK
-            found = found[~self._order.handoffs.has_landed(threads, times, lanes[found])]
+            found = found[self._are_under_way(records[found], lanes[found])]
             differs = changes if event.use is AccessKind.COPY else None
             self._report_all(event, AccessKind.COPY, records[found], found, differs)
             if event.use.is_plain_write:
                 self._in_flight[cells] = 0
+
+    def _check_sources(self, write: AccessEvent) -> None:
+        """A copy may read its source at any time until it is waited for."""
+        cells, lanes = self._cells(write)
+        for found, records in self._sources.readers(cells * self._cell, self._cell):
+            early = self._are_under_way(records, lanes[found])
+            self._report_all(write, AccessKind.COPY_READ, records[early], found[early], None)
+
+    def _are_under_way(self, copies: Array, lanes: Array) -> Array:
+        return ~self._order.handoffs.has_landed(copies >> 32, copies & TIME_MASK, lanes)
 
     def _report_all(
         self, event: AccessEvent, use: AccessKind, records: Array, found: Array, differs: Array | None

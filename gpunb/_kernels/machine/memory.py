@@ -27,6 +27,10 @@ class Loaded(NamedTuple):
     taints: list[Taint]
 
 
+#: An access that other threads can see, with the history of the array that it touches.
+Seen = tuple[AccessHistory, AccessEvent]
+
+
 class Memory(AddressSpace):
     def __init__(self, order: Ordering, log: Log, taints: Taints, contrary: bool) -> None:
         """If ``contrary``, the highest of the threads that make an atomic access at once goes first."""
@@ -41,8 +45,8 @@ class Memory(AddressSpace):
         #: Whether an atomic has come back having changed nothing, as those of a waiting thread do.
         self.polled = False
 
-    def load(self, who: Accessor, access: Access, address: Array) -> Loaded:
-        """Threads whose address is wrong get zeros."""
+    def load(self, who: Accessor, access: Access, address: Array, seen: list[Seen] | None = None) -> Loaded:
+        """Threads whose address is wrong get zeros. The reads are added to ``seen``."""
         results: list[Array] = []
         taints: list[Taint] = [None] * access.count
         for part in self._locate(who, access, address):
@@ -56,7 +60,9 @@ class Memory(AddressSpace):
                 event = self._event(who, access, part, index)
                 fresh = None if access.may_be_padding else self._unwritten(part, event)
                 buffer.history.read(event)
-                self.plain_reads += access.use is AccessKind.READ
+                if seen is not None:
+                    seen.append((buffer.history, event))
+                self.plain_reads += access.use is not AccessKind.ATOMIC_READ
                 if access.use is AccessKind.ATOMIC_READ:
                     self.polled = True
                     offers = self._hand_off(part, event, reads=True, writes=False)
@@ -77,7 +83,7 @@ class Memory(AddressSpace):
 
     def store(
         self, who: Accessor, access: Access, address: Array, values: list[Array], taints: Sequence[Taint] = ()
-    ) -> list[tuple[AccessHistory, AccessEvent]]:
+    ) -> list[Seen]:
         """Returns the writes that other threads can see. Stores to a wrong address are dropped."""
         writes = []
         for part in self._locate(who, access, address):

@@ -24,6 +24,7 @@ from gpunb._kernels.isa.rounding import flush_subnormals
 from gpunb._kernels.machine import atomics
 from gpunb._kernels.machine.access import Access, AccessKind, Accessor
 from gpunb._kernels.machine.frames import Action, Frame
+from gpunb._kernels.machine.memory import Seen
 from gpunb._kernels.machine.taints import Taint
 
 _ORDERED = {"relaxed", "acquire", "release", "acq_rel"}
@@ -170,7 +171,7 @@ def copy_asynchronously(instruction: Instruction, program: Program) -> Action:
         raise unsupported(instruction)
     words = int(size.value) // 4
     reading, writing = (
-        _describe(instruction, program, use, "u32", words) for use in (AccessKind.READ, AccessKind.COPY)
+        _describe(instruction, program, use, "u32", words) for use in (AccessKind.COPY_READ, AccessKind.COPY)
     )
     target = address_reader(instruction, operands[0], shared=True)
     source = address_reader(instruction, operands[1], shared=False)
@@ -182,7 +183,7 @@ def copy_asynchronously(instruction: Instruction, program: Program) -> Action:
         count, limits = frame.lanes.size, read_limit(frame)
         wanted = spread(~limits * reading.width if is_flag else limits, count)
         memory, address = frame.state.memory, spread(source(frame), count)
-        values = np.zeros((words, count), np.uint32)
+        values, reads = np.zeros((words, count), np.uint32), list[Seen]()
         for nbytes in np.unique(wanted[wanted > 0]).tolist():
             if nbytes % 4 or nbytes > reading.width:
                 raise Unsupported(f"a `cp.async` that reads {nbytes} bytes")
@@ -191,10 +192,10 @@ def copy_asynchronously(instruction: Instruction, program: Program) -> Action:
             # What is not read is filled with zeros.
             piece = reading if nbytes == reading.width else replace(reading, count=1)
             for at in range(0, nbytes, piece.width):
-                loaded = memory.load(readers, piece, address[chosen] + at)
+                loaded = memory.load(readers, piece, address[chosen] + at, reads)
                 for index, word in enumerate(loaded.values, at // 4):
                     values[index, chosen] = word
-        frame.state.copies.start(frame.accessor, writing, target(frame), list(values))
+        frame.state.copies.start(reads + memory.store(frame.accessor, writing, target(frame), list(values)))
 
     return step
 

@@ -51,10 +51,11 @@ def folded(findings: list[Finding]) -> list[Finding]:
 
 def judge(conflict: Conflict, first: ThreadGroup, second: ThreadGroup) -> tuple[Severity, str, str]:
     """How bad a race is, what comes of it, and the fix."""
-    if conflict.earlier_use is AccessKind.COPY and not conflict.same_value:
+    if conflict.earlier_use in (AccessKind.COPY, AccessKind.COPY_READ) and not conflict.same_value:
+        what = "take the old value or the new" if conflict.earlier_use.only_reads else "land before or after"
         return (
             "error",
-            "Nothing has waited for the copy, so it may land before or after. A barrier alone does not wait.",
+            f"Nothing has waited for the copy, so it may {what}. A barrier alone does not wait.",
             "Commit the copy and wait for its group, as with `__pipeline_wait_prior`, `cg::wait` or"
             " `consumer_wait`. If another thread made the copy, a barrier must follow that wait.",
         )

@@ -41,5 +41,5 @@ class LaunchState:
         self.register_file: dict[tuple[int, str], Array] = {}
         self.absence = AbsenceExplainer(self.threads)
         self.taints.start_batch()
-        self.copies = AsynchronousCopies(self.memory, self.order)
+        self.copies = AsynchronousCopies(self.order)
         self.phases = PhasedBarriers(self.memory, self.order, self.log)
