@@ -540,6 +540,7 @@ _FAULTY = {
         "shuffle from a thread that returned": (
             "if (g >= n) return;\nout[g] = __shfl_down_sync(ALL, t, 2); //!\n"
         ),
+        "warps that name different barriers": 'asm volatile("bar.sync %0;" :: "r"(t / 32)); //!\n',
         "named barrier that waits for too many": 'if (t < 32)\nasm volatile("bar.sync 1, 64;"); //!\n',
     },
     "early-exit": {

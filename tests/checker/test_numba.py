@@ -121,6 +121,60 @@ def test_loops_with_barriers_must_turn_alike_and_others_need_not():
     assert check_kernel(turns, 1, 32, (floats(32), True)).findings[0].kind == "divergence"
 
 
+LEAVING = """
+@cuda.jit(device=True)
+def leave(turn):
+    for i in range(4):
+        if i == turn:
+            cuda.syncthreads()
+            return
+
+@cuda.jit
+def k(x, which, spread):
+    turn, i = cuda.threadIdx.x % spread, 0
+    if which == 0:
+        for i in range(4):
+            x[cuda.threadIdx.x, : cuda.threadIdx.x % 3] = 1
+            if i == turn:
+                cuda.syncthreads()
+                break
+    elif which == 1:
+        while i < 4:
+            for j in range(2):
+                if i == turn:
+                    cuda.syncthreads()
+                    break
+            i += 1
+    elif which == 2:
+        leave(turn)
+    elif which == 3:
+        while True:
+            i += 1
+            if i <= turn:
+                continue
+            cuda.syncthreads()
+            break
+    for i in range(4):
+        if i == cuda.threadIdx.x % 8:
+            break
+    else:
+        i = 9
+    cuda.syncthreads()
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*Could not find source")
+@pytest.mark.parametrize(("has_source", "forms"), [(True, 4), (False, 2)])
+def test_barrier_on_the_way_out_of_a_loop_belongs_to_its_iteration(has_source, forms, tmp_path):
+    scope, path = {"cuda": cuda}, tmp_path / "leaving.py"
+    if has_source:
+        path.write_text(LEAVING)
+    exec(compile(LEAVING, path, "exec"), scope)
+    for which in range(forms):
+        even, uneven = (check_kernel(scope["k"], 1, 32, (floats(32, 4), which, n)) for n in (1, 2))
+        assert (even.findings, [finding.kind for finding in uneven.findings]) == ((), ["divergence"])
+
+
 def test_bounds_unwritten_cells_and_exceptions():
     @cuda.jit
     def faults(x, which):

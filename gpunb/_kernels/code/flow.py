@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -76,7 +76,7 @@ def build_graph(
     """
     blocks = _split(function)
     _mark_returns(blocks, may_synchronise, says_return)
-    nest = _LoopNest(blocks, may_synchronise, function.follows_source)
+    nest = _LoopNest(blocks, may_synchronise, function.loop_branches)
     ordered = list(nest.arrange(set(blocks), None))
     for order, block in enumerate(ordered):
         block.order = order
@@ -179,10 +179,13 @@ class _LoopNest:
     """Takes loops apart from the outside in, as strongly connected components, which copes with ``goto``."""
 
     def __init__(
-        self, blocks: list[Block], may_synchronise: Callable[[Instruction], bool], follows_source: bool
+        self,
+        blocks: list[Block],
+        may_synchronise: Callable[[Instruction], bool],
+        loop_branches: Mapping[Instruction, range] | None,
     ) -> None:
         self._blocks = list(blocks)
-        self._follows_source = follows_source
+        self._loop_branches = loop_branches
         self._may_synchronise = may_synchronise
         self.loops: list[Loop] = []
 
@@ -223,13 +226,10 @@ class _LoopNest:
         preheader = Block(top.position - 0.5, header.line, successors=[header], counters=header.counters)
         preheader.enters = latch
         tests_last = all(not members.issuperset(b.successors) for b in members if header in b.successors)
+        in_source = members | self._last_arms(members, top.position, bottom)
         for block in self._blocks:
             detour = latch if block in members else preheader
             block.successors = [detour if s is header else s for s in block.successors]
-        # An arm that ends in `break` never loops, but in the source it is still part of an iteration.
-        in_source = members | {
-            b for b in self._blocks if self._follows_source and top.position < b.position < bottom
-        }
         self._blocks += [preheader, latch]
         has_barrier = any(block.end and self._may_synchronise(block.end) for block in in_source)
         self.loops.append(Loop(members, latch, has_barrier, tests_last))
@@ -241,6 +241,15 @@ class _LoopNest:
                 block.counters += (counter,)
         yield preheader
         yield from self.arrange(members | {latch}, header)
+
+    def _last_arms(self, members: set[Block], top: float, bottom: float) -> set[Block]:
+        """An arm that ends in ``break`` never loops, but in the source it is still part of an iteration."""
+        if self._loop_branches is None:
+            return {block for block in self._blocks if top < block.position < bottom}
+        lines = {line for block in members if block.end for line in self._loop_branches.get(block.end, ())}
+        # What comes before the loop on its first line is no part of it.
+        after = _reachable(next(iter(members)), lambda block: [] if block.is_latch else block.successors)
+        return {block for block in after if block.line in lines}
 
 
 def _components(region: set[Block], successors: Callable[[Block], list[Block]]) -> list[set[Block]]:

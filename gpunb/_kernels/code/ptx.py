@@ -98,8 +98,9 @@ class Function:
     variables: dict[str, Variable] = field(default_factory=dict)
     #: From ``__launch_bounds__``.
     max_threads: int | None = None
-    #: Whether the instructions come in the order of the source's statements.
-    follows_source: bool = True
+    #: If the instructions do not come in the source's order: for each branch in one of the source's loops,
+    #: the lines from there to the loop's end.
+    loop_branches: dict[Instruction, range] | None = None
 
     @property
     def instructions(self) -> list[Instruction]:

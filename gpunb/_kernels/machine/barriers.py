@@ -22,9 +22,10 @@ _ABSENT = -1
 
 @dataclass(frozen=True)
 class _BarrierInstance:
-    """A barrier's identity: the chain of calls, the instruction, and the loops' iterations."""
+    """A barrier's identity: the chain of calls, the instruction, its number, and the loops' iterations."""
 
     place: tuple[int, ...]
+    number: int
     iterations: tuple[int, ...]
     line: int
     call_lines: tuple[int, ...]
@@ -32,6 +33,7 @@ class _BarrierInstance:
     def party(self, lanes: Array) -> LaneGroup:
         callers = [line for line in reversed(self.call_lines) if line != self.line]
         action = f"wait at line {self.line}" + "".join(f", called from line {line}" for line in callers[:2])
+        action += f" at barrier number {self.number}" * bool(self.number)
         if self.iterations:
             action += f" in iteration {'.'.join(str(count + 1) for count in self.iterations)}"
         return LaneGroup(lanes, verb(lanes, action), (self.line, *callers))
@@ -164,18 +166,17 @@ class BlockBarriers:
         numbers: dict[_BarrierInstance, int] = {}
         meeting_of = np.full(self._threads.count, _ABSENT)
         for frame in frames:
-            counters = list(_iterations(frame))
-            rows, which = np.zeros((1, 0), int), np.zeros(1, int)
-            if counters:
-                table = np.stack(np.broadcast_arrays(*counters), 1)
-                rows, which = (
-                    (table[:1], which)
-                    if (table == table[0]).all()
-                    else np.unique(table, axis=0, return_inverse=True)
-                )
+            end = frame.block.end
+            assert end
+            columns = [reader(end.operands[_inputs(end)[0]], "u32")(frame), *_iterations(frame)]
+            rows, which = [[int(column[0]) for column in columns]], np.zeros(1, int)
+            if any(column.size > 1 and (column != column[0]).any() for column in columns):
+                table = np.stack(np.broadcast_arrays(*columns), 1)
+                table, which = np.unique(table, axis=0, return_inverse=True)
+                rows = table.tolist()
             meetings = [
-                _BarrierInstance(frame.place, tuple(row), frame.line, frame.context.call_lines)
-                for row in rows.tolist()
+                _BarrierInstance(frame.place, number, tuple(turns), frame.line, frame.context.call_lines)
+                for number, *turns in rows
             ]
             meeting_of[frame.lanes] = np.array([numbers.setdefault(m, len(numbers)) for m in meetings])[
                 which.ravel()

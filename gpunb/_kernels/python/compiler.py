@@ -1,11 +1,12 @@
 """Compiles a ``@cuda.jit`` kernel to unoptimised PTX, with no GPU and no lasting change to Numba.
 
-The PTX does not say what an array is called, or a ``return`` statement from the end of the function. So the
-compiler is watched as it lowers the user's functions.
+The PTX does not say what an array is called or where a loop's text ends, nor tell a ``return`` statement from
+the end of the function. So the compiler is watched as it lowers the user's functions.
 """
 
 import contextlib
 import dis
+import functools
 import re
 import types
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from numba.cuda.cudadrv import nvrtc, nvvm
 from numba.cuda.np.numpy_support import as_dtype
 
 from gpunb._kernels.code.nvrtc import CHECKED_ARCHITECTURE, Source, compile_for_checking
+from gpunb._kernels.python.loops import loop_lines
 
 _CAPABILITY = divmod(int(CHECKED_ARCHITECTURE.removeprefix("compute_")), 10)
 _UNOPTIMISED = {"debug": False, "lineinfo": True, "opt": False}
@@ -65,6 +67,7 @@ class _CompilerWatcher:
     def __init__(self, kernel: types.CodeType) -> None:
         self.compiled = CompiledKernel(functions=[kernel])
         self._return_lines = _return_lines(kernel)
+        self._loop_lines = functools.cache(loop_lines)
         #: Stand-ins for the user's device functions, which keep their own options and compiled code.
         self._copies: dict[Any, Any] = {}
         #: The function and line being lowered, while that is the user's. Numba caches all else for real use.
@@ -107,6 +110,10 @@ class _CompilerWatcher:
             _emit(lowerer, line, "ret.statement;" if line in self._return_lines else "ret.end;")
         elif kind.endswith("Raise") and self._lowering:
             _emit(lowerer, line, "trap;")
+        elif kind == "Branch" and self._lowering:
+            around = [lines for lines in self._loop_lines(code) if line in lines]
+            if innermost := max(around, key=lambda lines: (lines.start, lines.stop), default=None):
+                _emit(lowerer, line, f"loop {innermost.stop - line};")
         try:
             lower(lowerer, statement)
         finally:

@@ -78,7 +78,7 @@ class _NumbaModule(Module):
 
     def function(self, name: str) -> ptx.Function:
         function = super().function(name)
-        function.follows_source = False
+        _take_loop_marks(function)
         if name in self.entries:
             _join_returns(function)
         promote_stack_slots(function)
@@ -111,6 +111,21 @@ def _texts(functions: list[types.CodeType]) -> dict[str, str]:
         path: "".join(lines.get(number, "\n") for number in range(1, max(lines, default=0) + 1))
         for path, lines in kept.items()
     }
+
+
+def _take_loop_marks(function: ptx.Function) -> None:
+    """The compiler's watcher has put a mark before each branch in a loop, with the lines left in that loop."""
+    function.loop_branches, body = {}, list[ptx.Instruction | str]()
+    lines = None
+    for item in function.body:
+        match item:
+            case ptx.Instruction("loop", _, (ptx.Literal(int(left)),), line):
+                lines = range(line, line + left)
+                continue
+            case ptx.Instruction("bra") if lines:
+                function.loop_branches[item], lines = lines, None
+        body.append(item)
+    function.body = body
 
 
 def _join_returns(kernel: ptx.Function) -> None:
