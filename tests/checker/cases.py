@@ -594,6 +594,20 @@ _FAULTY = {
         ),
         "volatile read of an atomic counter": """if (!t) s[0] = 0; __syncthreads();
             atomicAdd(s, 1); //!\nout[g] = *(volatile float*)s; //!\n""",
+        **{
+            name: f"__device__ int cell, list[128]; ---\n{text} //!\n"
+            for name, text in {
+                "store against an exchange whose result counts": (
+                    "if (t < 9) cell = 1; else out[g] = atomicExch(&cell, 1);"
+                ),
+                "store against exchanges of other values": "if (g) atomicExch(&cell, g); if (!g) cell = 127;",
+                "look before an atomic that is not tested": "if (cell < 9) list[atomicAdd(&cell, 1)] = 1;",
+                "look before an exchange": "if (cell < g) atomicExch(&cell, g);",
+                "look that guards more than a maximum": "if (cell < g) { atomicMax(&cell, g); list[g] = 1; }",
+                "look whose value is kept": "int v = cell; if (v < g) atomicMax(&cell, g); list[g] = v;",
+                "look before an atomic elsewhere": "if (cell < g) atomicMax(list, g); atomicMax(&cell, g);",
+            }.items()
+        },
         "block-scoped atomic across blocks": "atomicAdd_block(out, 1); //!\n",
         "wide write against a narrow read": (
             "if (t == 0) *(double*)out = 0; //!\nif (g == 1) s[0] = ((char*)out)[6]; //!\n"
@@ -645,7 +659,10 @@ _FAULTY = {
             __pipeline_commit(); {before}\n{write} //!\n__pipeline_wait_prior(0);"""
             for what, (before, write) in {
                 "written by its own thread": ("", "out[g] = 1;"),
-                "written in part behind a barrier": ("__syncthreads();", "((char*)out)[4 * (g ^ 63) + 3] = 1;"),
+                "written in part behind a barrier": (
+                    "__syncthreads();",
+                    "((char*)out)[4 * (g ^ 63) + 3] = 1;",
+                ),
                 "updated once only others have waited": (
                     "if (t) __pipeline_wait_prior(0); __syncthreads();",
                     "atomicAdd(out + (g ^ 1), 1);",
@@ -736,6 +753,9 @@ FAULTY = {
 SAME_VALUE = {
     "flag set by many": (
         "if (!t) s[0] = 0; __syncthreads(); if (t & 1) s[0] = 1; __syncthreads(); out[g] = s[0];"
+    ),
+    "flag set by stores and by exchanges": (
+        "if (t < 9) s[0] = 1; else atomicExch(s, 1); if (t == 3) s[0] = 1; __syncthreads(); out[g] = s[0];"
     ),
     "every block writes the result": "out[t] = n;",
     "all write, and all read their own": "s[0] = n; out[g] = s[0];",

@@ -60,6 +60,10 @@ def stack_slot(instruction: Instruction) -> str | None:
     return None
 
 
+def is_copy(instruction: Instruction) -> bool:
+    return instruction.opcode == "mov" or "param" in instruction.modifiers or bool(stack_slot(instruction))
+
+
 def flow_of_values(instruction: Instruction) -> tuple[set[str], set[str]]:
     """As ``reads_and_writes``, with variables on the stack taken for registers."""
     reads, writes = reads_and_writes(instruction)

@@ -121,11 +121,11 @@ def _split(function: Function) -> list[Block]:
             block.successors = [labels[end.operands[0].name], *([following] if end.guard else [])]
         elif not end or end.opcode not in ("ret", "exit", "trap"):
             block.successors = [following]
-    reachable = _reachable(blocks[0], lambda block: block.successors)
-    return [block for block in blocks if block in reachable]
+    live = reachable(blocks[0], lambda block: block.successors)
+    return [block for block in blocks if block in live]
 
 
-def _reachable(start: Block, neighbours: Callable[[Block], list[Block]]) -> set[Block]:
+def reachable(start: Block, neighbours: Callable[[Block], list[Block]]) -> set[Block]:
     seen, frontier = {start}, [start]
     while frontier:
         for neighbour in neighbours(frontier.pop()):
@@ -164,14 +164,14 @@ def _mark_returns(
 
     def reaching(targets: list[Block]) -> set[Block]:
         start = Block(0)
-        return _reachable(start, lambda block: targets if block is start else predecessors[block])
+        return reachable(start, lambda block: targets if block is start else predecessors[block])
 
     barriers = [block for block in blocks if block.end and may_synchronise(block.end)]
     closing_brace = [blocks[-2]] if last in blocks[-2].successors else []
     not_returning = reaching(barriers + closing_brace)
     for block in blocks[:-1]:
         if block not in not_returning and not not_returning.isdisjoint(predecessors[block]):
-            arm = _reachable(block, lambda each: each.successors)
+            arm = reachable(block, lambda each: each.successors)
             block.return_line = min((each.line for each in arm if last in each.successors), default=0)
 
 
@@ -248,7 +248,7 @@ class _LoopNest:
             return {block for block in self._blocks if top < block.position < bottom}
         lines = {line for block in members if block.end for line in self._loop_branches.get(block.end, ())}
         # What comes before the loop on its first line is no part of it.
-        after = _reachable(next(iter(members)), lambda block: [] if block.is_latch else block.successors)
+        after = reachable(next(iter(members)), lambda block: [] if block.is_latch else block.successors)
         return {block for block in after if block.line in lines}
 
 
@@ -273,7 +273,7 @@ def _components(region: set[Block], successors: Callable[[Block], list[Block]]) 
     components = []
     for block in reversed(finished):
         if block in seen:
-            components.append(_reachable(block, lambda b: [p for p in predecessors[b] if p in seen]))
+            components.append(reachable(block, lambda b: [p for p in predecessors[b] if p in seen]))
             seen.difference_update(components[-1])
     return components
 

@@ -8,9 +8,9 @@ from gpunb._kernels.code.dataflow import (
     closure,
     flow_of_values,
     influenced_by,
+    is_copy,
     reads_and_writes,
     registers,
-    stack_slot,
     steady_in,
 )
 from gpunb._kernels.code.flow import MEETINGS, Graph
@@ -21,10 +21,6 @@ def _is_volatile_load(instruction: Instruction) -> bool:
     return instruction.opcode == "ld" and "volatile" in instruction.modifiers
 
 
-def _is_copy(instruction: Instruction) -> bool:
-    return instruction.opcode == "mov" or "param" in instruction.modifiers or bool(stack_slot(instruction))
-
-
 def _volatile_loads(instruction: Instruction, functions: Mapping[str, Function]) -> list[Instruction]:
     """The instruction itself, or those of a helper that it calls and that only looks at memory."""
     if instruction.opcode != "call":
@@ -33,7 +29,7 @@ def _volatile_loads(instruction: Instruction, functions: Mapping[str, Function])
     body = (
         functions[target.name].instructions if isinstance(target, Symbol) and target.name in functions else []
     )
-    acts = any(each.opcode in MEETINGS or (each.opcode == "st" and not _is_copy(each)) for each in body)
+    acts = any(each.opcode in MEETINGS or (each.opcode == "st" and not is_copy(each)) for each in body)
     return [] if acts else list(filter(_is_volatile_load, body))
 
 
@@ -44,7 +40,7 @@ def polling_loads(graph: Graph, functions: Mapping[str, Function], has_fences: b
     enough that the load decides when the loop ends: a scan's look-back waits for one tile after another.
     """
     everything = [instruction for block in graph.blocks for instruction in block.instructions]
-    copies = list(filter(_is_copy, everything))
+    copies = list(filter(is_copy, everything))
     polled: set[str] = set()
     for loop in (each.members for each in graph.loops):
         instructions = [instruction for block in loop for instruction in block.instructions]
@@ -80,7 +76,7 @@ def first_guesses(graph: Graph, compares_and_swaps: Callable[[Instruction], bool
     copies = [
         each
         for each in instructions
-        if (_is_copy(each) or each.opcode == "call") and not compares_and_swaps(each)
+        if (is_copy(each) or each.opcode == "call") and not compares_and_swaps(each)
     ]
     for load in instructions:
         if load.opcode == "ld" and reads_and_writes(load)[1] and expected & influenced_by(load, copies):
@@ -93,11 +89,11 @@ def stores_of_own_data(graph: Graph) -> dict[Instruction, frozenset[str]]:
     Where those values are equal, that is the data's doing. A call may make them equal, as a shuffle does.
     """
     instructions = [instruction for block in graph.blocks for instruction in block.instructions]
-    stores = [each for each in instructions if each.opcode == "st" and not _is_copy(each)]
+    stores = [each for each in instructions if each.opcode == "st" and not is_copy(each)]
     if not stores:
         return {}
     effects = {each: flow_of_values(each) for each in instructions}
-    loads = [each for each in instructions if each.opcode == "ld" and not _is_copy(each)]
+    loads = [each for each in instructions if each.opcode == "ld" and not is_copy(each)]
     assignments = Counter(key for _, writes in effects.values() for key in writes)
     # What the arms of `c ? a : b` assign depends on `c`.
     choices = [

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from gpunb._kernels.code import declarations, idioms, ptx
-from gpunb._kernels.code.dataflow import call_parts
+from gpunb._kernels.code import atomic_idioms, declarations, idioms, ptx
+from gpunb._kernels.code.dataflow import call_parts, is_copy
 from gpunb._kernels.code.dwarf import CType
 from gpunb._kernels.code.flow import Graph, build_graph
 from gpunb._kernels.code.nvrtc import Source
@@ -34,6 +34,16 @@ def _is_compare_and_swap(instruction: ptx.Instruction) -> bool:
     return instruction.opcode == "atom" and "cas" in instruction.modifiers
 
 
+def _is_atomic(instruction: ptx.Instruction) -> bool:
+    return instruction.opcode in ("atom", "red")
+
+
+def _is_idempotent(instruction: ptx.Instruction) -> bool:
+    return _is_atomic(instruction) and not {"min", "max", "and", "or", "cas"}.isdisjoint(
+        instruction.modifiers
+    )
+
+
 def is_handoff(instruction: ptx.Instruction) -> bool:
     ordered = not {"release", "acq_rel"}.isdisjoint(instruction.modifiers)
     return ordered or instruction.opcode in ("membar", "fence")
@@ -53,6 +63,8 @@ class Program:
         self._graphs: dict[str, Graph] = {}
         self._may_synchronise = self._directly_or_by_call(is_block_barrier)
         self._compares_and_swaps = self._directly_or_by_call(_is_compare_and_swap)
+        self._is_atomic = self._directly_or_by_call(_is_atomic)
+        self._is_idempotent = self._directly_or_by_call(_is_idempotent)
         everything = [each for function in self.functions.values() for each in function.instructions]
         #: Whether threads can order their accesses through fences.
         self.has_fences = any(map(is_handoff, everything))
@@ -61,9 +73,11 @@ class Program:
         self.has_partial_barriers = any(map(_is_partial_barrier, everything))
         #: Loads that the race check takes as atomic.
         self.atomic_loads: set[ptx.Instruction] = set()
+        self.early_looks: set[ptx.Instruction] = set()
         self.padding_loads: set[ptx.Instruction] = set()
         self.stores_of_own_data: dict[ptx.Instruction, frozenset[str]] = {}
         self.local_arrays: dict[ptx.Instruction, declarations.LocalArray] = {}
+        self._fates: dict[ptx.Instruction, str] = {}
         self._declarations: dict[str, tuple[str, CType]] = {}
 
     @property
@@ -85,6 +99,7 @@ class Program:
             graph = build_graph(self.functions[name], self._may_synchronise, self._says_return)
             self.atomic_loads.update(idioms.polling_loads(graph, self.functions, self.has_fences))
             self.atomic_loads.update(idioms.first_guesses(graph, self._compares_and_swaps))
+            self.early_looks.update(atomic_idioms.early_looks(graph, self._is_atomic, self._is_idempotent))
             self.padding_loads.update(idioms.padding_loads(graph))
             self.stores_of_own_data.update(idioms.stores_of_own_data(graph))
             for variable in graph.function.variables.values():
@@ -93,6 +108,13 @@ class Program:
                     self.local_arrays.update(declarations.local_array_accesses(graph.function, declared))
             self._graphs[name] = graph
         return self._graphs[name]
+
+    def fate_of_result(self, instruction: ptx.Instruction, function: ptx.Function) -> str:
+        """Whether that function has ``used``, ``returned`` or ``dropped`` it."""
+        if instruction not in self._fates:
+            acts = self._directly_or_by_call(lambda each: each.opcode != "ret" and not is_copy(each))
+            self._fates[instruction] = atomic_idioms.fate_of_result(instruction, function, acts)
+        return self._fates[instruction]
 
     def declaration(self, variable: ptx.Variable) -> tuple[str, CType]:
         """The name and type of a variable in the source."""

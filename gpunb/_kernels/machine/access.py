@@ -19,24 +19,37 @@ class AccessKind(enum.Enum):
     #: The write that ``cp.async`` starts, and its read.
     COPY = enum.auto()
     COPY_READ = enum.auto()
+    #: An ordinary read that only decides whether to try an atomic on the same cell.
+    EARLY_LOOK = enum.auto()
     ATOMIC_READ = enum.auto()
     ATOMIC = enum.auto()
+    #: An exchange whose result is dropped, of the one value that all such put into their array.
+    ATOMIC_STORE = enum.auto()
     #: Atomic only towards the threads of its own block.
     BLOCK_ATOMIC = enum.auto()
 
     @property
     def only_reads(self) -> bool:
-        return self in (AccessKind.READ, AccessKind.ATOMIC_READ, AccessKind.COPY_READ)
+        return self in _READS
 
     @property
     def is_plain_write(self) -> bool:
-        return self in (AccessKind.WRITE, AccessKind.VOLATILE_WRITE, AccessKind.SIGNAL, AccessKind.COPY)
+        return self in _PLAIN_WRITES
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether it writes with no regard to what was there."""
+        return self in _PLAIN_WRITES or self is AccessKind.ATOMIC_STORE
 
     @property
     def verb(self) -> str:
         if self in (AccessKind.COPY, AccessKind.COPY_READ):
             return f"starts a copy {'from' if self.only_reads else 'into'}"
         return "reads" if self.only_reads else "writes" if self.is_plain_write else "atomically updates"
+
+
+_READS = (AccessKind.READ, AccessKind.ATOMIC_READ, AccessKind.COPY_READ, AccessKind.EARLY_LOOK)
+_PLAIN_WRITES = (AccessKind.WRITE, AccessKind.VOLATILE_WRITE, AccessKind.SIGNAL, AccessKind.COPY)
 
 
 @dataclass(frozen=True)

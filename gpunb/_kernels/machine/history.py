@@ -14,11 +14,10 @@ from gpunb._kernels.machine.shadows import Shadow
 
 _WIDEST_CELL = 16
 _MAX_PENDING_READS = 1 << 22
-_ATOMICS = {AccessKind.ATOMIC, AccessKind.ATOMIC_READ, AccessKind.BLOCK_ATOMIC}
+_UPDATES = {AccessKind.ATOMIC, AccessKind.ATOMIC_STORE}
+_ATOMICS = {*_UPDATES, AccessKind.ATOMIC_READ, AccessKind.BLOCK_ATOMIC}
 _NEVER_RACE = [
-    {AccessKind.ATOMIC},
-    {AccessKind.ATOMIC, AccessKind.ATOMIC_READ},
-    {AccessKind.ATOMIC, AccessKind.SIGNAL},
+    *({one, other} for one in _UPDATES for other in (*_UPDATES, AccessKind.ATOMIC_READ, AccessKind.SIGNAL)),
     {AccessKind.ATOMIC_READ, AccessKind.SIGNAL},
     {AccessKind.ATOMIC_READ, AccessKind.VOLATILE_WRITE},
 ]
@@ -37,6 +36,11 @@ class Conflict:
     lanes: Array
     index: Array
     same_value: bool
+
+    @property
+    def is_early_look(self) -> bool:
+        """Whether it is between an atomic and a read that leaves the decision to one."""
+        return {self.earlier_use, self.later.use} - _UPDATES == {AccessKind.EARLY_LOOK}
 
 
 class AccessHistory:
@@ -169,7 +173,7 @@ class AccessHistory:
             ):
                 continue
             cells, lanes = self._cells(event)
-            differs, across_blocks = changes if use.is_plain_write else None, pair <= _ATOMICS
+            differs, across_blocks = changes if use.overwrites else None, pair <= _ATOMICS
             for records in shadow.extremes(cells):
                 found = self._order.unordered(records, lanes, other_blocks_only=across_blocks)
                 self._report_all(event, use, records[found], found, differs)

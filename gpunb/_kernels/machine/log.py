@@ -156,9 +156,10 @@ class Log:
 
     def race(self, region: Region, regions: dict[int, Region], conflict: Conflict) -> None:
         event, threads = conflict.later, self._threads
-        key = ("race", region.window, *sorted((event.line, conflict.earlier_line)), conflict.same_value)
+        lines = sorted((event.line, conflict.earlier_line))
+        key = ("race", region.window, *lines, conflict.same_value, conflict.is_early_look)
         self.conflicts += 1
-        both_write = conflict.earlier_use.is_plain_write and event.use.is_plain_write
+        both_write = conflict.earlier_use.overwrites and event.use.overwrites
         (self.overwritten if both_write else self.read_early).add(region.name)
         if key in self.entries or region.is_internal or not (meaningful := self._own_faults(conflict)).size:
             return

@@ -140,7 +140,9 @@ class Memory(AddressSpace):
                 changes = bits_of(old) != bits_of(data[where])
                 self.polled |= not changes.all()
                 self._note_write(buffer, event, changes)
-                buffer.history.write(event, None, None)
+                if event.use is AccessKind.ATOMIC_STORE and not _is_only_value(buffer, inputs[0]):
+                    event.use = AccessKind.ATOMIC
+                buffer.history.write(event, changes if event.use.overwrites else None, None)
                 wrote = changes & (old == inputs[0]) if len(inputs) == 2 else changes
                 taint = _placed(taint, self._hand_off(part, event, reads=True, writes=wrote), part, who)
                 if access.may_lock and (took := wrote & (old == 0)).any():
@@ -224,6 +226,13 @@ def _placed(whole: Taint, taint: Taint, part: RegionAccess, who: Accessor) -> Ta
     whole = np.zeros(who.lanes.size, np.int64) if whole is None else whole
     whole[part.chosen] = taint
     return whole
+
+
+def _is_only_value(buffer: Storage, values: Array) -> bool:
+    """Exchanges do not race with each other, so no report would tell that their values differ."""
+    bits = bits_of(values)
+    buffer.exchanged = int(bits[0]) if buffer.exchanged is None else buffer.exchanged
+    return int(bits.min()) == int(bits.max()) == buffer.exchanged
 
 
 def _flags(written: Array, event: AccessEvent) -> tuple[Array, Array, int]:

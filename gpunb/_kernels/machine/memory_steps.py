@@ -93,10 +93,10 @@ def load(instruction: Instruction, program: Program) -> Action:
         return moves.access_parameter(instruction, place.base, place.offset)
     (name,) = types_of(instruction)
     writers = [result_writer(item) for item in items_of(results)]
-    atomic = instruction in program.atomic_loads or not _ORDERED.isdisjoint(instruction.modifiers)
-    access = _describe(
-        instruction, program, AccessKind.ATOMIC_READ if atomic else AccessKind.READ, name, len(writers)
-    )
+    use = AccessKind.EARLY_LOOK if instruction in program.early_looks else AccessKind.READ
+    if instruction in program.atomic_loads or not _ORDERED.isdisjoint(instruction.modifiers):
+        use = AccessKind.ATOMIC_READ
+    access = _describe(instruction, program, use, name, len(writers))
     address = address_reader(instruction, place)
 
     def step(frame: Frame) -> None:
@@ -148,16 +148,32 @@ def atomic(instruction: Instruction, program: Program) -> Action:
             _UPDATES[operation] if in_numpy else floats.arithmetic(instruction, operation, name)
         )
     flushes = name == "f32" and operation == "add"
+    may_only_store = operation == "exch" and not access.block_scope
+    storing = replace(access, use=AccessKind.ATOMIC_STORE)
 
     def step(frame: Frame) -> None:
+        only_stores = may_only_store and _drops_result(frame, instruction)
         inputs = [flush_subnormals(read(frame)) if flushes else read(frame) for read in readers]
         (old,), (taint,) = frame.state.memory.update(
-            frame.accessor, access, address(frame), apply, inputs, operation != "exch"
+            frame.accessor,
+            storing if only_stores else access,
+            address(frame),
+            apply,
+            inputs,
+            operation != "exch",
         )
         if write:
             write(frame, old, taint)
 
     return step
+
+
+def _drops_result(frame: Frame, instruction: Instruction) -> bool:
+    """``-G`` puts an atomic in a function of its own, so its result is followed up the calls."""
+    fate = frame.state.program.fate_of_result(instruction, frame.context.graph.function)
+    if fate == "returned" and frame.caller is not None and frame.caller.block.end:
+        return _drops_result(frame.caller, frame.caller.block.end)
+    return fate == "dropped"
 
 
 def copy_asynchronously(instruction: Instruction, program: Program) -> Action:

@@ -59,6 +59,13 @@ def judge(conflict: Conflict, first: ThreadGroup, second: ThreadGroup) -> tuple[
             "Commit the copy and wait for its group, as with `__pipeline_wait_prior`, `cg::wait` or"
             " `consumer_wait`. If another thread made the copy, a barrier must follow that wait.",
         )
+    if conflict.is_early_look:
+        return (
+            "warning",
+            "Nothing orders the two, but the read only decides whether to try an atomic on that cell, and the"
+            " atomic has the last word.",
+            "Nothing needs fixing if a stale value will do. `cuda::atomic_ref`'s relaxed `load` says so.",
+        )
     if not conflict.same_value:
         consequence = "Nothing orders the two, so the result depends on which comes first."
         return "error", consequence, _usual_fix(conflict, first, second)
@@ -94,7 +101,7 @@ def _usual_fix(conflict: Conflict, first: ThreadGroup, second: ThreadGroup) -> s
             f"Let one thread write each cell, or use an atomic. If both writes are meant, put {barrier}"
             " between them."
         )
-    if AccessKind.ATOMIC in uses:
+    if uses & {AccessKind.ATOMIC, AccessKind.ATOMIC_STORE}:
         return f"An atomic protects only against other atomics. Put {barrier} between the two accesses."
     if first.line == second.line:
         return (

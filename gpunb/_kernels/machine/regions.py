@@ -35,6 +35,8 @@ class Storage:
     #: For shared memory: a flag for each byte that has been written.
     written: Array | None = None
     modified: bool = False
+    #: The value of the first exchange whose result was dropped.
+    exchanged: int | None = None
     #: A taint for each byte, once one has been stored, and the offsets in a region that can have any.
     taints: Array | None = None
     tainted: range = range(0)
