@@ -1,5 +1,6 @@
 """Converts Python values to a kernel's parameters, as its signature says."""
 
+import functools
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -43,7 +44,7 @@ class ArrayArgument:
     def on_gpu(self) -> bool:
         return not isinstance(self.value, np.ndarray)
 
-    @property
+    @functools.cached_property
     def pointer(self) -> int:
         return int(self.value.data.ptr if self.on_gpu else self.value.ctypes.data)
 

@@ -24,3 +24,11 @@ def pick(values: Array, chosen: Array | None) -> Array:
 def spread(values: Array, count: int) -> Array:
     """One value for each of ``count`` threads."""
     return values if values.size == count else values.repeat(count)
+
+
+def collapse(values: Array) -> Array:
+    """As a single value if all threads have the same, which is cheaper to compute with."""
+    if values.item(0) != values.item(-1):
+        return values
+    data = values.tobytes()
+    return values[:1].copy() if data == data[: values.itemsize] * values.size else values

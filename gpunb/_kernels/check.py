@@ -14,6 +14,7 @@ from gpunb._kernels.code.program import Program
 from gpunb._kernels.errors import CannotContinue, WaitsForLaterBlocks
 from gpunb._kernels.machine.log import Log
 from gpunb._kernels.machine.machine import Machine
+from gpunb._kernels.machine.work import Cost
 from gpunb._kernels.pace import Pace
 from gpunb._kernels.shape import MAX_SHARED_BYTES, LaunchShape
 from gpunb._reports.kernel import CodeCoverage, Finding, KernelReport, LineTraffic, SourceLine, Trace
@@ -30,7 +31,8 @@ _BATCH_THREADS = 1 << 14
 _CONTENDED_BATCH_THREADS = 1 << 11
 _BATCH_SHARED_BYTES = 1 << 22
 _BATCH_LOCAL_BYTES = 1 << 27
-_WORK_OF_A_START, _WORK_OF_A_BYTE = 500_000, 1.5
+#: Other arrays are often overrun soon after the first.
+_WORK_AFTER_AN_OVERRUN = 5e7
 _SMALLER = "Check a smaller launch: barrier mistakes show in a few blocks."
 
 Outputs = dict[ArrayArgument, Array]
@@ -54,6 +56,8 @@ class Run(NamedTuple):
     shared_use: dict[str, float]
     work: float
     was_too_long: bool
+    #: Whether it was stopped so that its made-up arrays can be lengthened.
+    was_cut_for_room: bool
 
     @property
     def ended(self) -> bool:
@@ -184,13 +188,25 @@ def _run_in_batches(
     threads = sum(map(len, blocks)) * shape.block_threads
     fits_at_once = len(blocks) == 1 and threads <= MAX_COOPERATIVE_THREADS
     log, outputs, done, work_before = Log(shape, program.module.files), None, 0, pace.work
+    last_work = math.inf
+
+    def tick(work: float) -> None:
+        nonlocal last_work
+        pace.tick(work)
+        if not log.overrun.isdisjoint(pace.growable):
+            last_work = min(last_work, pace.work + _WORK_AFTER_AN_OVERRUN)
+            if pace.work > last_work:
+                raise CannotContinue("The made-up arrays are too short.")
+
     with (
-        contextlib.closing(Machine(program, shape, log, traced, pace.tick, contrary)) as machine,
+        contextlib.closing(Machine(program, shape, log, traced, tick, contrary)) as machine,
         np.errstate(all="ignore"),
     ):
         try:
             _require_within_limits(program, threads, arguments)
-            pace.work += _WORK_OF_A_START + _WORK_OF_A_BYTE * sum(each.nbytes for each in arguments.arrays)
+            machine.work.add(Cost.START, 0)
+            for array in arguments.arrays:
+                machine.work.add(Cost.ARRAY, array.nbytes)
             machine.load(arguments)
             for batch in batches:
                 if done:
@@ -216,6 +232,7 @@ def _run_in_batches(
             machine.memory.shared_use(),
             pace.work - work_before,
             outputs is None and pace.is_spent,
+            outputs is None and pace.work > last_work,
         )
 
 

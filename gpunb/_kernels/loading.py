@@ -25,7 +25,7 @@ def load(source: Source, for_search: bool = False) -> LoadedFile:
     programs: list[Program] = []
     refusal = None
     is_program = bool(re.search(r"\bmain\s*\(", source.text))
-    is_part = for_search and not is_program and "__global__" in source.text
+    is_part = for_search and not is_program and bool(re.search("__global__|__device__", source.text))
     includer = includer_of(source.path) if is_part and source.path else None
     if not (includer or is_program or re.search(r"<<\s*<", source.text)):
         try:

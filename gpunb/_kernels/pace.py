@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from collections.abc import Set
 
 from gpunb._kernels.errors import CannotContinue
 
@@ -29,6 +30,8 @@ class Pace:
         #: As ``Machine.take_work`` counts it. A search sets a limit on it for each trial.
         self.work = 0.0
         self.work_limit = math.inf
+        #: The arrays that a search will lengthen if they are overrun, so that the run need not be finished.
+        self.growable: Set[str] = frozenset()
 
     @property
     def is_out_of_time(self) -> bool:
@@ -56,7 +59,7 @@ class Pace:
                 "Check a smaller launch, or pass a larger `time_limit`.",
             )
 
-    def tick(self, work: int = 0) -> None:
+    def tick(self, work: float = 0) -> None:
         self.work += work
         if self.work > self.work_limit:
             raise CannotContinue(

@@ -61,11 +61,7 @@ class WholeFile:
         self._outline = Outline(Preprocessed(source, includer))
         #: Types, constants and operators that did not compile. A kernel that needs one will not either.
         self._refused: dict[Declaration, Complaint] = {}
-        own = [
-            k
-            for k in self._outline.kernels
-            if not includer or self._outline.source.place(k.start)[0] == SOURCE_NAME
-        ]
+        own = self._kernels_of_header() if includer else self._outline.kernels
         names = dict.fromkeys(qualified_name(each) for each in own if each.name not in done)
         if source.name:
             asked = source.name.partition("<")[0].strip()
@@ -106,6 +102,15 @@ class WholeFile:
         if refusal and any("threadIdx" in each.words for each in outline.declarations):
             return self._explained(refusal.complaints)
         return f"The source has no __global__ function.{self._missing_headers()}"
+
+    def _kernels_of_header(self) -> list[Declaration]:
+        """Its own, or else those of the including file that call its functions."""
+        outline = self._outline
+        own = {each for each in outline.declarations if outline.source.place(each.start)[0] == SOURCE_NAME}
+        functions = {each for each in own if each.function or each.members}
+        return [each for each in outline.kernels if each in own] or [
+            each for each in outline.kernels if functions & outline.needed_by([each])
+        ]
 
     def _unread(self, kernel: Declaration) -> SkippedKernel:
         name = f"the kernel at line {self._outline.source.place(kernel.start)[1]}"

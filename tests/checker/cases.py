@@ -461,6 +461,12 @@ CLEAN = {
         __pipeline_wait_prior(0); __syncthreads(); out[g] += b[63 - t];""",
         G + 63 - T,
     ),
+    "local arrays moved as vectors": Case(
+        """struct Four { float v[4]; }; --- char odd[3] = {}; float a[4]; char other[1] = {}; Four b;
+        *(float4*)a = ((const float4*)in)[g / 4]; *(float4*)&b = *(float4*)a;
+        out[g] = b.v[g % 4] + odd[t % 3] + *other;""",
+        G,
+    ),
     "unwritten cell that is thrown away": Case(
         """__device__ float twice(float v) { return v + v; }
         --- __shared__ float wide[65]; wide[t] = in[g]; __syncthreads();
@@ -710,7 +716,7 @@ _FAULTY = {
             "int a[4] = {}, b[40] = {};\na[t % 5] = 1; //!\nout[g] = a[0] + b[t % 40];"
         ),
         "local array through a helper": (
-            "__device__ void f(int* p, int i) {\np[i] = 1; //!\n} --- int a[4]; f(a, t);"
+            "__device__ void f(int* p, int i) {\np[i] = 1; //!\n} --- int a[4], b[40] = {}; f(a, t % 5);"
         ),
         "constant array": "__constant__ int c[3]; ---\nout[g] = c[t & 3]; //!\n",
         "null pointer": "float* p = t ? out + g : nullptr;\n*p = 1; //!\n",
@@ -737,7 +743,7 @@ _FAULTY = {
             --- __shared__ float wide[65]; wide[t] = in[g]; __syncthreads();
             float kept[2] = {0, twice(wide[t + 1])}; //!
             s[t] = __shfl_xor_sync(ALL, kept[1], 1); __syncthreads(); if (t == 0) out[g] = s[62];""",
-        "accumulating into nothing": "s[t] += in[g]; //!\n",
+        "accumulating into nothing": "s[t] += in[g]; //!\nout[g] = s[t];",
         "written only by the other block": (
             "if (!blockIdx.x) s[t] = 1; __syncthreads();\nout[g] = s[t]; //!\n"
         ),

@@ -59,13 +59,19 @@ def test_writes_of_the_same_value_are_only_a_note(name, batching):
         "if (!t) *out = 0 * in[blockIdx.x];",
         "__device__ int most[4]; --- if (g > most[t % 4]) atomicMax(&most[t % 4], g); out[g] = 1;",
         """struct Stack { int size, top; }; __device__ Stack stack = {0, 9};
-        --- Stack* p = &stack; if (n && p->top > 0) { int i = atomicSub(&p->top, 1); if (i > 0) out[i] = 1; }""",
+        --- Stack* p = &stack;
+        if (n && p->top > 0) { int i = atomicSub(&p->top, 1); if (i > 0) out[i] = 1; }""",
     ],
 )
 def test_writes_that_are_equal_only_by_the_data_and_looks_before_an_atomic_are_a_warning(text):
     report, _ = run(Case(text, None))
     assert report.verdict == "clean"
     assert [(finding.kind, finding.severity) for finding in report.findings] == [("race", "warning")]
+
+
+def test_sum_into_an_unwritten_cell_that_nothing_uses_is_a_warning():
+    report, _ = run(Case("if (t) s[t] = 0; s[t] += in[g]; if (t) out[g] = s[t];", None))
+    assert (report.verdict, [finding.kind for finding in report.findings]) == ("clean", ["uninitialized"])
 
 
 def test_race_after_a_divergence_is_reported_unless_it_follows_from_it():

@@ -7,6 +7,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from support.machine import ROOT
 
+from checker.test_whole_files import PROGRAM
 from gpunb._ipython import kernel_magic
 from gpunb._kernels import KernelCompileError
 
@@ -95,3 +96,12 @@ def test_what_is_left_out_comes_from_the_cell_or_is_searched_for(shell):
     assert (report.verdict, report.block, shell.user_ns["fill"].report) == ("clean", (2, 2, 1), report)
     assert shell.run_cell_magic("gpukernel", "block=(2, 2)", FILL).grid == (2, 1, 1)
     assert shell.run_cell_magic("gpukernel", "--search", "__global__ void k() {}").launches
+
+
+@pytest.mark.gpu
+def test_cell_with_host_code_launches_on_the_gpu(shell):
+    assert shell.run_cell_magic("gpukernel", "options=-DBARRIER=1", PROGRAM).verdict == "clean"
+    v = np.arange(64, dtype=np.float32)
+    report = shell.user_ns["turn"](1, 64, (v, 64))
+    assert (report.verdict, report.ran_on) == ("clean", "gpu")
+    assert v.tolist() == np.roll(2 * np.arange(1, 65), -1).tolist()

@@ -57,6 +57,12 @@ SOUND = {
     "partner at a distance": f"__global__ void k(float* x, int gap) {{ {INDEX} x[i] += x[i + gap]; }}",
     "modes": """__global__ void k(float* x, int mode) { __shared__ float s[64]; int t = threadIdx.x;
         if (mode == 7) { s[t] = x[t]; __syncthreads(); x[t] = s[63 - t]; } else __syncthreads(); }""",
+    "helper with a constant mode": """__device__ void put(float* s, int i, int mode) {
+        if (mode == 2 && i) s[i] = 0;\nelse s[i] = 1; }
+        __global__ void k(float* x, int n) { __shared__ float s[64]; if (n) put(s, threadIdx.x, 1); }""",
+    "size that a shared array limits": f"""__global__ void k(float* x, int n) {{ {INDEX}
+        __shared__ float s[24]; if (t < n) s[t] = x[t]; __syncthreads(); x[64 + i] = s[0]; }}
+        void f(int n) {{ k<<<2, 256>>>(0, n); }}""",
     "structs and variables": f"""struct Image {{ int width; float* data; }}; __constant__ Image source;
         __global__ void k(const Image* target, float** rows) {{ {INDEX}
         if (i < target->width) target->data[i] = source.data[i] + rows[blockIdx.x][t]; }}""",
@@ -67,6 +73,10 @@ SOUND = {
 }
 FAULTY = {
     "second turn": (PRODUCT.replace("SECOND", ""), "race"),
+    "second turn, where the file launches one tile": (
+        PRODUCT.replace("SECOND", "") + "int main() { k<<<1, dim3(16, 16)>>>(0, 0, 0, 16, 16, 16); }",
+        "race",
+    ),
     "ragged size": (GUARDED_BARRIER, "divergence"),
     "size behind a pointer": (
         GUARDED_BARRIER.replace("int n", "const int* n").replace("< n", "< *n"),
@@ -184,6 +194,15 @@ def test_slow_machine_tries_the_same_launches(monkeypatch):
     monkeypatch.setattr(time, "thread_time", lambda: 1.3 * clock())
     assert "unfinished" in {each.outcome for each in usual.launches}
     assert check_kernel(source, time_limit=1).launches == usual.launches
+
+
+def test_loop_around_a_barrier_that_there_is_no_time_to_repeat_is_not_clean():
+    source = """__global__ void k(float* x, int n) { float v = 0;
+        for (int i = 0; i < n; i++) { for (int j = 0; j < 500000 * i; j++) v += j * v; __syncthreads(); }
+        x[threadIdx.x] = v; }"""
+    report = check_kernel(source, time_limit=1)
+    assert "clean" in {each.outcome for each in report.launches}
+    assert (report.verdict, "loop at line 2" in report.findings[0].message) == ("incomplete", True)
 
 
 def test_checkers_arrays_are_not_recorded_and_do_not_count_against_a_limit(isolated):

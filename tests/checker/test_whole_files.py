@@ -191,6 +191,25 @@ def test_instances_come_from_launches_and_instantiations_or_are_guessed():
     assert [each.name for each in load(read).skipped] == ["ns::c"]
 
 
+def test_types_and_functions_are_followed_through_the_hosts_templates():
+    source = """struct Twice { __device__ float of(float x) { return 2 * x; } }; __device__ void step() {}
+    template <void (*F)(), class Rule> __global__ void k(float* x, Rule rule) { F(); *x = rule.of(*x); }
+    template <void (*F)(), class Rule> void run(float* x, const Rule& rule) { k<F><<<1, 1>>>(x, rule); }
+    int main() { run<step>(0, Twice()); }"""
+    report = check_kernel(source)
+    assert (report.kernel, report.verdict) == ("k<step, Twice>", "clean")
+
+
+def test_header_with_no_kernel_is_checked_through_the_kernels_that_call_it(tmp_path):
+    (path := tmp_path / "add.cuh").write_text("__device__ void add(int* x) {\n*x += 1; }")
+    (tmp_path / "main.cu").write_text(
+        '#include "add.cuh"\n__global__ void other() {} __global__ void k(int* x) { add(x); }\n'
+        "int main() { k<<<1, 2>>>(0); }"
+    )
+    report = check_kernel(path)
+    assert (report.kernel, report.findings[0].lines, report.findings[0].file) == ("k", (2,), None)
+
+
 def test_template_beside_the_kernel_that_is_checked_is_named():
     report = check_kernel("template <class T> __global__ void t(T*) {} __global__ void k() {}", 1, 1)
     assert "The template `t` was not checked" in repr(report)
@@ -235,6 +254,10 @@ def test_stand_ins_serve_a_search_and_no_launch_whose_output_is_seen():
             "__global__ void good() {}\n__global__ void (float* x) { x[0] = 1; } int main() {}",
             "line 2: error",
         ),
+        (
+            "template <int N> __global__ void k(Gone* x) {} int main() { k<1><<<1, 1>>>(0); }",
+            '"Gone" is undef',
+        ),
         ("void k(int* x) { x[threadIdx.x] = 1; }", "__global__"),
         ("#define A(x) x x x x\nA(A(A(A(A(A(A(A(A(A(a)))))))))) int main() {}", "macro `A` passes the limit"),
     ],
@@ -256,6 +279,21 @@ def test_header_that_includes_itself_is_refused(tmp_path):
 def test_whole_file_also_compiles_for_a_gpu():
     program = load(read_source(PROGRAM, None, ())).only().program
     assert program.symbol.encode() in nvrtc.compile_for_gpu(program.source, "75").image
+
+
+@pytest.mark.gpu
+def test_instance_from_a_file_with_its_own_header_launches_on_the_gpu(tmp_path):
+    (tmp_path / "add.cuh").write_text(
+        "#include <map>\ntemplate <int N> __device__ int add(int x) { return x + N; }"
+    )
+    (path := tmp_path / "k.cu").write_text(
+        '#include "add.cuh"\ntemplate <int N> __global__ void k(int* x) {\n'
+        "x[threadIdx.x] = add<N>(threadIdx.x); }\n"
+        "int main() { int* x; cudaMalloc(&x, 16); k<7><<<1, 4>>>(x); }"
+    )
+    x = np.zeros(4, np.int32)
+    assert Kernel(path)(1, 4, (x,)).ran_on == "gpu"
+    assert x.tolist() == [7, 8, 9, 10]
 
 
 def test_missing_header_of_the_users_is_named_though_nothing_needs_it():

@@ -2,12 +2,23 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from gpunb._kernels.code.ptx import Address, Group, Instruction, Operand, Parameter, Register
+from gpunb._kernels.code.ptx import (
+    LOCAL_ARRAY_PREFIX,
+    Address,
+    Function,
+    Group,
+    Instruction,
+    Operand,
+    Parameter,
+    Register,
+    Symbol,
+)
 
 #: The flag that ``add.cc`` sets and ``addc`` reads.
 CARRY = Register("%carry:1")
 
 _NO_RESULT = {"bra", "bar", "barrier", "nanosleep", "cp"}
+_OWN_REGISTERS = ("%tid", "%ctaid", "%lane", "%warpid", "%clock", "%globaltimer")
 
 
 def registers(operands: Iterable[Operand | None]) -> Iterator[str]:
@@ -57,6 +68,8 @@ def stack_slot(instruction: Instruction) -> str | None:
         match operand:
             case Address(Register(key), offset) if key.startswith("%SP@"):
                 return f"stack+{offset}"
+            case Address(Symbol(name, offset)) if name.startswith(LOCAL_ARRAY_PREFIX):
+                return f"{name}+{offset}"
     return None
 
 
@@ -79,10 +92,24 @@ def influenced_by(source: Instruction, instructions: Iterable[Instruction]) -> s
 
 def closure(sources: set[str], effects: list[tuple[set[str], set[str]]]) -> set[str]:
     """``sources``, and what ``effects`` write after reading any of those."""
-    influenced = set(sources)
-    while more := {key for reads, writes in effects if reads & influenced for key in writes} - influenced:
-        influenced |= more
+    influenced, known = set(sources), -1
+    while known < (known := len(influenced)):
+        for reads, writes in effects:
+            if not influenced.isdisjoint(reads):
+                influenced |= writes
     return influenced
+
+
+def varying_registers(function: Function, is_kernel: bool) -> set[str]:
+    """Those that are likely to differ between threads that run together."""
+    sources = set() if is_kernel else set(registers(function.parameters))
+    effects = {each: flow_of_values(each) for each in function.instructions}
+    for each, (_, writes) in effects.items():
+        is_loaded = any(isinstance(operand, Address) for operand in each.operands) and not is_copy(each)
+        names = (operand.name for operand in each.operands if isinstance(operand, Symbol))
+        if is_loaded or each.opcode == "call" or any(name.startswith(_OWN_REGISTERS) for name in names):
+            sources |= writes
+    return closure(sources, list(effects.values()))
 
 
 def steady_in(loop: Iterable[Instruction]) -> Callable[[str], bool]:

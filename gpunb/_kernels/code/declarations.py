@@ -2,8 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,23 +11,13 @@ from gpunb._kernels.code.dwarf import CType
 from gpunb._kernels.code.ptx import (
     Address,
     Function,
-    Instruction,
     Literal,
-    Register,
     Symbol,
     Variable,
     element_size,
 )
 
 _MAX_CALL_DEPTH = 4
-
-
-@dataclass(frozen=True)
-class LocalArray:
-    name: str
-    ctype: CType
-    #: In its function's part of the stack.
-    offset: int
 
 
 def source_name(symbol: str) -> str:
@@ -44,6 +33,7 @@ def guess_type(variable: Variable, functions: Mapping[str, Function]) -> CType:
     """A function's ``__shared__`` variables have no debug information. The guess only labels cells."""
     strides: set[int] = set()
     types: set[str] = set()
+    symbol = Symbol(variable.name)
 
     def follow(function: Function, pointers: set[str], depth: int) -> None:
         scales: dict[str, int] = {}
@@ -57,7 +47,7 @@ def guess_type(variable: Variable, functions: Mapping[str, Function]) -> CType:
                     )
                 )
             elif opcode in ("mov", "cvt", "cvta", "add") or "param" in instruction.modifiers:
-                if reads & pointers or Symbol(variable.name) in operands:
+                if reads & pointers or symbol in operands:
                     pointers |= writes
                     strides.update(scales[key] for key in reads & scales.keys())
             elif opcode == "call":
@@ -72,7 +62,7 @@ def guess_type(variable: Variable, functions: Mapping[str, Function]) -> CType:
                 types.update(m for m in instruction.modifiers if re.fullmatch(r"[bsuf](8|16|32|64)", m))
 
     for function in functions.values():
-        if any(Symbol(variable.name) in instruction.operands for instruction in function.instructions):
+        if variable.name in function.symbols:
             follow(function, set(), 0)
     # The compiler moves floats about as integers, but never the reverse.
     best = min(types or {variable.element}, key=lambda name: (name[0] != "f", element_size(name)))
@@ -90,21 +80,3 @@ def guess_type(variable: Variable, functions: Mapping[str, Function]) -> CType:
         sizes.append(element.size)
     shape = tuple(outer // inner for outer, inner in itertools.pairwise(sizes))
     return CType(f"{element.name}[]", "array", variable.size, element=element, shape=shape)
-
-
-def local_array_accesses(
-    function: Function, declared: Mapping[int, tuple[str, CType]]
-) -> Iterator[tuple[Instruction, LocalArray]]:
-    """Accesses that index a local array by name. Its neighbours on the stack would hide a small overrun."""
-    arrays: dict[str, LocalArray] = {}
-    for instruction in function.instructions:
-        match instruction.opcode, instruction.operands:
-            case "add", (Register(key), Register(base), Literal(int(offset))) if base.startswith("%SP@"):
-                if offset in declared and declared[offset][1].kind == "array":
-                    arrays[key] = LocalArray(*declared[offset], offset)
-            case "add", (Register(key), Register(base), _) if base in arrays:
-                arrays[key] = arrays[base]
-            case ("ld", (_, Address(Register(base)))) | ("st", (Address(Register(base)), _)) if (
-                base in arrays
-            ):
-                yield instruction, arrays[base]

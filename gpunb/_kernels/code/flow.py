@@ -39,8 +39,10 @@ class Block:
     live_in: frozenset[str] = frozenset()
     #: Live just before ``end``.
     live_at_end: frozenset[str] = frozenset()
-    #: ``body`` as the interpreter has translated it.
-    steps: list[Any] | None = None
+    #: Whether the block before it in running order is the only way here.
+    is_sequel: bool = False
+    #: The code from here on, as the interpreter has translated it.
+    translation: Any = None
 
     @property
     def instructions(self) -> list[Instruction]:
@@ -78,8 +80,9 @@ def build_graph(
     _mark_returns(blocks, may_synchronise, says_return)
     nest = _LoopNest(blocks, may_synchronise, function.loop_branches)
     ordered = list(nest.arrange(set(blocks), None))
+    predecessors = _predecessors(ordered)
     for order, block in enumerate(ordered):
-        block.order = order
+        block.order, block.is_sequel = order, order > 0 and predecessors[block] == [ordered[order - 1]]
     _find_live_registers(function, ordered)
     moved = {each.operands[1] for block in ordered for each in block.body if each.opcode in ("mov", "cvta")}
     return Graph(function, ordered, nest.loops, [p for p in function.parameters if p in moved])

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,6 +96,8 @@ class Compiled:
     image: bytes
     #: The mangled forms of ``Source.instances``.
     symbols: tuple[str, ...]
+    #: The checker's own options, with the remedies that the source turned out to need.
+    target: tuple[str, ...] = ()
 
 
 def compile_for_checking(source: Source) -> Compiled:
@@ -176,6 +178,9 @@ def _toolkit_folders() -> list[str]:
 @functools.lru_cache(maxsize=32)
 def _compile(source: Source, target: tuple[str, ...], output: str) -> Compiled:
     nvrtc, code = _load(), source.text if source.code is None else source.code
+    if any("<" in name for name in source.instances):
+        # NVRTC 13.5 crashes the process if it is to name an instance whose parameters do not compile.
+        target = _compile(replace(source, instances=()), target, output).target
     options = [*target, *(o for o in source.options if not re.match(r"-arch|--gpu-arch|-G$|-dopt|--dopt", o))]
     if source.code is not None:  # Host functions are gone, and `constexpr` ones serve both sides.
         options += ["--device-as-default-execution-space", *(f"-D{each}" for each in _macros_of_nvcc())]
@@ -197,7 +202,7 @@ def _compile(source: Source, target: tuple[str, ...], output: str) -> Compiled:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])
         if status == nvrtc.nvrtcResult.NVRTC_SUCCESS:
             symbols = (nvrtc.nvrtcGetLoweredName(program, each.encode())[1] for each in source.instances)
-            return Compiled(fetch(output), tuple(symbol.decode() for symbol in symbols))
+            return Compiled(fetch(output), tuple(symbol.decode() for symbol in symbols), target)
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
     finally:
         nvrtc.nvrtcDestroyProgram(program)

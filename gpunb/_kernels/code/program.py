@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from gpunb._kernels.code import atomic_idioms, declarations, idioms, ptx
-from gpunb._kernels.code.dataflow import call_parts, is_copy
+from gpunb._kernels.code.dataflow import call_parts, is_copy, varying_registers
 from gpunb._kernels.code.dwarf import CType
 from gpunb._kernels.code.flow import Graph, build_graph
+from gpunb._kernels.code.local_arrays import separate_local_arrays
 from gpunb._kernels.code.nvrtc import Source
 from gpunb._kernels.code.parser import Module
 from gpunb._kernels.code.sites import Sites, find_sites
@@ -57,6 +58,7 @@ class Program:
         self.functions: dict[str, ptx.Function] = {}
         self.variables: dict[str, ptx.Variable] = {}
         self.special_registers: set[str] = set()
+        self._declarations: dict[str, tuple[str, CType]] = {}
         self._collect()
         self.entry = self.functions[self.symbol]
         self.parameters = self._parameters()
@@ -76,9 +78,9 @@ class Program:
         self.early_looks: set[ptx.Instruction] = set()
         self.padding_loads: set[ptx.Instruction] = set()
         self.stores_of_own_data: dict[ptx.Instruction, frozenset[str]] = {}
-        self.local_arrays: dict[ptx.Instruction, declarations.LocalArray] = {}
+        #: By function.
+        self.varying_registers: dict[str, set[str]] = {}
         self._fates: dict[ptx.Instruction, str] = {}
-        self._declarations: dict[str, tuple[str, CType]] = {}
 
     @property
     def signature(self) -> str:
@@ -102,10 +104,7 @@ class Program:
             self.early_looks.update(atomic_idioms.early_looks(graph, self._is_atomic, self._is_idempotent))
             self.padding_loads.update(idioms.padding_loads(graph))
             self.stores_of_own_data.update(idioms.stores_of_own_data(graph))
-            for variable in graph.function.variables.values():
-                if variable.space == "local":
-                    declared = self.debug.variables_at(variable.name)
-                    self.local_arrays.update(declarations.local_array_accesses(graph.function, declared))
+            self.varying_registers[name] = varying_registers(graph.function, name == self.symbol)
             self._graphs[name] = graph
         return self._graphs[name]
 
@@ -150,6 +149,9 @@ class Program:
                 continue
             if self.module.defines(name):
                 function = self.functions[name] = self.module.function(name)
+                for frame in [each for each in function.variables if each.startswith(ptx.FRAME_PREFIX)]:
+                    declared = self.debug.variables_at(frame)
+                    self._declarations |= separate_local_arrays(function, declared)
                 self.variables.update(function.variables)
                 wanted += [symbol for i in function.instructions for symbol in _symbols(i.operands)]
             elif variable := self.module.variable(name):

@@ -1,6 +1,11 @@
 """PTX as data: operands, instructions, variables and functions."""
 
+import functools
 from dataclasses import dataclass, field
+
+#: Start the names of the variable that holds a function's locals, and of an array that is taken out of it.
+FRAME_PREFIX = "__local_depot"
+LOCAL_ARRAY_PREFIX = "local+"
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,7 @@ class Parameter:
     name: str
     size: int
 
-    @property
+    @functools.cached_property
     def words(self) -> list[Register]:
         return [Register(f"{self.name}#{index}:64") for index in range(-(-self.size // 8))]
 
@@ -72,7 +77,7 @@ class Instruction:
     #: Whether the compiler marked a new source position just before it.
     located: bool = False
 
-    @property
+    @functools.cached_property
     def mnemonic(self) -> str:
         return ".".join((self.opcode, *self.modifiers))
 
@@ -105,6 +110,11 @@ class Function:
     @property
     def instructions(self) -> list[Instruction]:
         return [item for item in self.body if not isinstance(item, str)]
+
+    @functools.cached_property
+    def symbols(self) -> set[str]:
+        """The names that are whole operands."""
+        return {o.name for each in self.instructions for o in each.operands if isinstance(o, Symbol)}
 
 
 def element_size(element: str) -> int:

@@ -1,13 +1,22 @@
 """Finds the barriers, shared-memory accesses and loops that a launch could reach in the user's own code."""
 
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from gpunb._kernels.code.dataflow import call_parts, flow_of_values, reads_and_writes, registers, stack_slot
 from gpunb._kernels.code.flow import Block, Graph, Loop
-from gpunb._kernels.code.ptx import Address, Function, Instruction, Literal, Operand, Register, Symbol
+from gpunb._kernels.code.ptx import (
+    Address,
+    Function,
+    Instruction,
+    Literal,
+    Operand,
+    Parameter,
+    Register,
+    Symbol,
+)
 
 _MOVES_ADDRESS = {"mov", "cvt", "cvta", "add", "sub", "mad", "selp", "and", "or"}
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
@@ -33,9 +42,9 @@ def find_sites(
     accesses = _shared_accesses(functions, own, shared_names) if shared_names else set()
     sites = Sites(defaultdict(set), defaultdict(set), [])
     wanted = [kernel]
+    possible_in = _possible_in_each(functions, own, kernel, graph_of)
     for name in wanted:
-        graph = graph_of(name)
-        possible = _possible_blocks(graph)
+        graph, possible = graph_of(name), possible_in[name]
         sites.loops.extend(loop for loop in graph.loops if loop.latch in possible and loop.latch.line)
         for block in possible:
             for instruction in block.instructions:
@@ -95,10 +104,39 @@ def _shared_accesses(
     return found
 
 
-def _possible_blocks(graph: Graph) -> set[Block]:
-    """``-G`` keeps the arms of ``if (BLOCK >= 512)`` that can never run, behind a constant test."""
-    #: ``None`` for a register that can hold several values.
-    values: dict[str, int | None] = {}
+def _possible_in_each(
+    functions: Mapping[str, Function], own: set[str], kernel: str, graph_of: Callable[[str], Graph]
+) -> dict[str, set[Block]]:
+    """By function. A constant argument counts where a function has just one call."""
+    calls = [
+        (caller, each) for caller in functions for each in functions[caller].instructions if _callee(each)
+    ]
+    counts = Counter(_callee(each) for _, each in calls)
+    only_call = {_callee(each): (caller, each) for caller, each in calls if counts[_callee(each)] == 1}
+    found: dict[str, set[Block]] = {}
+    values: dict[str, dict[str, int | None]] = {}
+
+    def visit(name: str) -> None:
+        values[name] = {}
+        if name in only_call and (caller := only_call[name][0]) in own:
+            if caller not in values:
+                visit(caller)
+            arguments = registers(call_parts(only_call[name][1])[2])
+            passed = map(values[caller].get, arguments)
+            values[name].update(zip(registers(functions[name].parameters), passed, strict=False))
+        found[name] = _possible_blocks(graph_of(name), values[name])
+
+    for name in own | {kernel}:
+        if name not in values:
+            visit(name)
+    return found
+
+
+def _possible_blocks(graph: Graph, values: dict[str, int | None]) -> set[Block]:
+    """``-G`` keeps the arms of ``if (BLOCK >= 512)`` that can never run, behind a constant test.
+
+    It adds to ``values``, which has ``None`` for a register that can hold several.
+    """
     possible = {graph.blocks[0]}
     state = None
     while state != (state := (len(possible), dict(values))):
@@ -126,6 +164,13 @@ def _constant(instruction: Instruction, values: Mapping[str, int | None]) -> int
             return int(bool(operand.value)) if "pred" in instruction.modifiers else operand.value
         return values.get(operand.key) if isinstance(operand, Register) and not operand.negated else None
 
+    match instruction.opcode, instruction.operands:
+        case "st", (Address(Parameter(size=4), 0), source):
+            return value_of(source)
+        case "ld", (_, Address(Parameter(size=4) as parameter, 0)) if instruction.modifiers[-1].endswith(
+            "32"
+        ):
+            return value_of(parameter.words[0])
     if not instruction.operands or not isinstance(instruction.operands[0], Register):
         return None
     match instruction.opcode, instruction.modifiers, list(map(value_of, instruction.operands[1:])):

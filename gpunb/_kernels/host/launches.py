@@ -56,6 +56,10 @@ class HostLaunch:
             arguments=tuple(unknown if isinstance(each, Allocation) else each for each in self.arguments),
         )
 
+    def with_its_block_alone(self) -> HostLaunch:
+        grid = extents(Unknown("grid"))
+        return replace(self, grid=grid, shared_mem=Unknown("bytes"), arguments=(), conditions=())
+
     def given(self, values: dict[str, Number]) -> HostLaunch:
         def fill(value: Value) -> Value:
             if isinstance(value, dict):
@@ -253,9 +257,10 @@ class _HostReader:
             and self._steps < MAX_STEPS
             and all(call.function is not function for call in self._stack)
         ):
-            return self._enter(
-                function, values, [scope.template_argument(t) for t in template_arguments(target)]
-            )
+            types = [scope.template_argument(each) for each in template_arguments(target)]
+            passed = [scope.type_of(each) for each in nodes]
+            types += [function.deduced(each, passed) for each in function.template_parameters[len(types) :]]
+            return self._enter(function, values, types)
         return scope.library_call(target, values)
 
     def _launch(

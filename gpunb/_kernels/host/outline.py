@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -85,6 +85,13 @@ class Declaration:
     @functools.cached_property
     def words(self) -> set[str]:
         return words_in(self.code)
+
+    def deduced(self, template_parameter: Node, argument_types: Sequence[str | None]) -> str | None:
+        """The type that a call with such arguments gives one of the template's parameters."""
+        name = text_of(next(iter(children(template_parameter)), None))
+        pairs = zip(self.parameters, argument_types, strict=False)
+        found = (given for each, given in pairs if given and text_of(child(each, "type")) == name)
+        return None if child(template_parameter, "type") else next(found, None)
 
     def host_members(self) -> Iterator[Declaration]:
         for member in self.members:

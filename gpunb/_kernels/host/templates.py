@@ -6,16 +6,12 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from gpunb._kernels.host.formulas import Number, Term, Unknown, substitute
 from gpunb._kernels.host.launches import HostLaunch
 from gpunb._kernels.host.outline import Declaration
 from gpunb._kernels.host.syntax import child, children, plain_name, template_arguments, text_of
 from gpunb._kernels.host.values import SIZE_OF_GUESSED_TYPE
-
-if TYPE_CHECKING:
-    from tree_sitter import Node
 
 MAX_INSTANCES = 3
 
@@ -102,7 +98,7 @@ def _filled(
             declarator, kind = child(parameter, "declarator"), text_of(child(parameter, "type"))
             name = plain_name(declarator) if kind else text_of(next(iter(children(parameter)), None))
             if index >= len(written):
-                given = None if kind else _deduced(name, definition, launch)
+                given = definition.deduced(parameter, launch.argument_types if launch else ())
                 if given is None and re.match("optional|variadic", kernel.template_parameters[index].type):
                     break
             if isinstance(given, Term):
@@ -139,11 +135,3 @@ def _written(value: str | Number, kind: str) -> str:
     if kind == "bool":
         return "true" if value else "false"
     return str(int(value)) if _is_integer(kind) or not kind else f"({kind}){int(value)}"
-
-
-def _deduced(name: str, kernel: Declaration, launch: HostLaunch | None) -> str | None:
-    parameters: list[Node] = kernel.parameters
-    pairs = zip(parameters, launch.argument_types if launch else (), strict=False)
-    return next(
-        (given for parameter, given in pairs if given and text_of(child(parameter, "type")) == name), None
-    )

@@ -194,7 +194,9 @@ class HostScope:
 
     def bind_template(self, parameters: list[Node], arguments: list[Term | str | None]) -> None:
         for parameter, argument in itertools.zip_longest(parameters, arguments[: len(parameters)]):
-            if declarator := child(parameter, "declarator"):
+            if (declarator := child(parameter, "declarator")) and isinstance(argument, str):
+                self._aliases[plain_name(declarator)] = argument  # A function, or an enumerator.
+            elif declarator:
                 self.values[plain_name(declarator)] = argument if isinstance(argument, Term) else self.fresh()
             elif children(parameter):
                 self._aliases[text_of(children(parameter)[0])] = (

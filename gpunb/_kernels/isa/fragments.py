@@ -4,6 +4,7 @@ A matrix is cut into tiles of eight rows, taken down the rows first. Four thread
 with adjacent elements each. PTX promises that for ``mma``, and leaves ``wmma`` free to do the same.
 """
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from gpunb._kernels.isa.rounding import FORMATS
 from gpunb._kernels.shape import WARP_SIZE
 
 _TF32_BITS = 0xFFFFE000
+_WIDEST_ACCESS = 16
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Fragment:
     rows: Array
     columns: Array
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """Bytes in an element."""
         return element_size(self.type_name)
@@ -36,13 +38,22 @@ class Fragment:
     def register_type(self) -> str:
         return "b64" if self.size == 8 else "b32"
 
-    def unpack(self, registers: list[Array]) -> Array:
-        """Each thread's elements, as bit patterns. ``wmma`` keeps some of them twice."""
-        return np.stack(registers, 1).view(UNSIGNED[self.size])[:, : self.rows.shape[1]]
+    @property
+    def register_count(self) -> int:
+        return int(self.rows.shape[1]) * self.size // DTYPES[self.register_type].itemsize
 
-    def pack(self, elements: Array, count: int) -> list[Array]:
-        words = np.ascontiguousarray(elements).view(DTYPES[self.register_type])
-        return [words[:, index % words.shape[1]].copy() for index in range(count)]
+    @functools.cached_property
+    def shape(self) -> tuple[int, int]:
+        return int(self.rows.max()) + 1, int(self.columns.max()) + 1
+
+    @functools.cached_property
+    def _cells(self) -> Array:
+        """Where in the flat matrix each element of each thread lies."""
+        return np.ravel(self.rows * self.shape[1] + self.columns)
+
+    @functools.cached_property
+    def _holders(self) -> Array:
+        return np.argsort(self._cells)
 
     def decode(self, elements: Array) -> Array:
         if self.type_name not in FORMATS:
@@ -55,15 +66,21 @@ class Fragment:
             values = (values.clip(-(2**31), 2**31 - 1) if saturates else values).astype(np.int64)
         return values.astype(DTYPES[self.type_name]).view(UNSIGNED[self.size])
 
-    def assemble(self, elements: Array, warps: Array, places: Array) -> Array:
-        """A matrix for each warp, from the elements of the threads at those places in it."""
-        matrices = np.zeros((warps.max() + 1, self.rows.max() + 1, self.columns.max() + 1), elements.dtype)
-        matrices[warps[:, None], self.rows[places], self.columns[places]] = elements
-        return matrices
+    def assemble(self, elements: Array) -> Array:
+        """A matrix for each warp, from a row of elements for each thread of whole warps."""
+        return elements.reshape(-1, self._cells.size).take(self._holders, 1).reshape(-1, *self.shape)
 
-    def share_out(self, matrices: Array, warps: Array, places: Array) -> Array:
-        elements: Array = matrices[warps[:, None], self.rows[places], self.columns[places]]
-        return elements
+    def share_out(self, matrices: Array) -> Array:
+        return matrices.reshape(len(matrices), -1).take(self._cells, 1).reshape(-1, self.rows.shape[1])
+
+
+def in_rows(held: Fragment, by_rows: bool) -> tuple[Fragment, int]:
+    """The same matrix dealt out in runs that are adjacent in memory, and the elements in a run."""
+    count, width = held.rows.shape[1], held.shape[by_rows]
+    run = min(count, width, _WIDEST_ACCESS // held.size)
+    turn, within = np.divmod(np.arange(count), run)
+    major, minor = np.divmod((turn * WARP_SIZE + np.arange(WARP_SIZE)[:, None]) * run + within, width)
+    return Fragment(held.type_name, *((major, minor) if by_rows else (minor, major))), run
 
 
 def fragment(instruction: Instruction, operand: str, type_name: str) -> Fragment:

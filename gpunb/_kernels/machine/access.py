@@ -1,13 +1,13 @@
 """What one instruction does to memory."""
 
 import enum
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpunb._kernels.arrays import Array
-from gpunb._kernels.code.declarations import LocalArray
 
 
 class AccessKind(enum.Enum):
@@ -27,6 +27,8 @@ class AccessKind(enum.Enum):
     ATOMIC_STORE = enum.auto()
     #: Atomic only towards the threads of its own block.
     BLOCK_ATOMIC = enum.auto()
+
+    __hash__ = object.__hash__  # An enum's own is written in Python, and these are looked up at every access.
 
     @property
     def only_reads(self) -> bool:
@@ -64,14 +66,14 @@ class Access:
     #: A swap that does not itself acquire.
     may_lock: bool = False
     may_be_padding: bool = False
+    #: For a vector: whether no element can be padding, so that each must have been written.
+    has_numbers_only: bool = False
     #: Whether it shows in the traffic counts.
     counted: bool = True
-    #: The local array that it indexes, if it plainly does.
-    within: LocalArray | None = None
     #: For a store to a fixed cell: whether the value comes from each "thread"'s own data, or each "block"'s.
     own_data: frozenset[str] = frozenset()
 
-    @property
+    @functools.cached_property
     def width(self) -> int:
         return self.dtype.itemsize * self.count
 

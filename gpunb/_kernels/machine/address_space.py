@@ -14,8 +14,9 @@ from gpunb._kernels.machine.access import Access, Accessor
 from gpunb._kernels.machine.history import AccessHistory
 from gpunb._kernels.machine.log import Log
 from gpunb._kernels.machine.ordering import Ordering
-from gpunb._kernels.machine.regions import BYTES, HEAP_BYTES, Heap, Region, Storage, padded
+from gpunb._kernels.machine.regions import BYTES, HEAP_BYTES, Heap, Region, StackCell, Storage, padded
 from gpunb._kernels.machine.threads import Threads
+from gpunb._kernels.machine.work import Cost
 
 _MAX_STACK_BYTES = 1 << 30
 _MAX_TEXT_BYTES = 4096
@@ -31,6 +32,12 @@ class RegionAccess(NamedTuple):
     offsets: Array
 
 
+def _holds(region: Region, access: Access, low: int, high: int, bits: int) -> bool:
+    """Whether addresses from ``low`` to ``high``, with those ``bits`` among them, are inside and aligned."""
+    start, width = region.address, access.width
+    return start <= low and high + width <= start + region.size and not bits % width
+
+
 class AddressSpace:
     def __init__(self, order: Ordering, log: Log) -> None:
         self._order = order
@@ -41,6 +48,7 @@ class AddressSpace:
         #: Eight bytes of every thread, then the next eight, so that it can grow without moving anything.
         self._stack = Storage(np.zeros(0, np.uint8))
         self._stack_depth = 0
+        self._stack_cells: dict[tuple[int, int], list[StackCell]] = {}
         self._heap: Heap | None = None
 
     def add(
@@ -73,6 +81,7 @@ class AddressSpace:
             region.buffer = Storage(np.zeros(size, np.uint8), written=np.full(size, region.is_internal))
             self._watch(region)
         self._stack.data = np.zeros(self._stack_depth * threads.count, np.uint8)
+        self._stack_cells.clear()
 
     def end_batch(self) -> None:
         for region in self.regions.values():
@@ -98,8 +107,23 @@ class AddressSpace:
             )
         old, self._stack.data = self._stack.data, np.zeros(size, np.uint8)
         self._stack.data[: old.size] = old
+        self._stack_cells.clear()
         if self._stack.taints is not None:
             self._stack.taints = np.pad(self._stack.taints, (0, size - old.size))
+
+    def stack_cells(self, access: Access, address: int) -> list[StackCell] | None:
+        """One for each element, or ``None`` unless it is sound and to the stack. It is known by its id."""
+        if (known := self._stack_cells.get((id(access), address))) is None:
+            region = self.regions.get(address >> addresses.WINDOW_BITS)
+            if not (region and region.space == "local" and _holds(region, access, address, address, address)):
+                return None
+            offset, size = address - addresses.start_of(region.window), access.dtype.itemsize
+            rows = self._stack.data.view(access.dtype).reshape(-1, self._threads.count, 8 // size)
+            known = self._stack_cells[id(access), address] = [
+                StackCell(self._stack, at, rows[at // 8, :, at % 8 // size])
+                for at in range(offset, offset + access.width, size)
+            ]
+        return known
 
     def is_in(self, space: str, address: Array) -> Array:
         windows = [window for window, region in self.regions.items() if region.space == space]
@@ -126,31 +150,20 @@ class AddressSpace:
             region.buffer.data.size, region.space == "shared", self._order, report
         )
 
-    def _region(self, window: int, access: Access) -> Region | None:
-        region, array = self.regions.get(window), access.within
-        if region and array and region.space == "local":
-            return Region(
-                array.name,
-                array.ctype,
-                "local",
-                window,
-                self._stack,
-                region.start + array.offset,
-                array.ctype.size,
-            )
-        return region
-
     def _locate(self, who: Accessor, access: Access, address: Array) -> Iterator[RegionAccess]:
         """Sorts threads by region, and reports and leaves out those whose address is wrong."""
+        self._order.work.add(Cost.ACCESS, who.lanes.size)
         single = address.size == 1
-        low, high = (int(address[0]),) * 2 if single else (int(address.min()), int(address.max()))
-        region = self._region(low >> addresses.WINDOW_BITS, access)
+        low, high = (
+            (int(address[0]),) * 2
+            if single
+            else (int(address[address.argmin()]), int(address[address.argmax()]))
+        )
+        region = self.regions.get(low >> addresses.WINDOW_BITS)
         writes = not access.use.only_reads
         if (
             region
-            and region.address <= low
-            and high + access.width <= region.address + region.size
-            and not (low if single else np.bitwise_or.reduce(address)) % access.width
+            and _holds(region, access, low, high, low if single else np.bitwise_or.reduce(address))
             and region.usable is None
             and not (writes and region.space == "const")
         ):
@@ -161,7 +174,7 @@ class AddressSpace:
         windows = address >> addresses.WINDOW_BITS
         for window in np.unique(windows).tolist():
             chosen = np.flatnonzero(windows == window)
-            if not (region := self._region(window, access)):
+            if not (region := self.regions.get(window)):
                 self._log.wild_pointer(access, line, who.lanes[chosen], int(address[chosen[0]]))
                 continue
             offsets = address[chosen] - addresses.start_of(window)
@@ -194,5 +207,7 @@ class AddressSpace:
         """For each element of a vector, where it is in the buffer seen as elements."""
         size = access.dtype.itemsize
         first = index >> size.bit_length() - 1
+        if access.count == 1:
+            return [first]
         row = 8 * self._threads.count if part.region.space == "local" else 8
         return [first, *(first + (at // 8 * row + at % 8) // size for at in range(size, access.width, size))]

@@ -1,12 +1,14 @@
 """Entering and leaving functions."""
 
+import functools
+
 import numpy as np
 
 from gpunb._kernels.arrays import UNSIGNED, Array, spread
 from gpunb._kernels.code.dataflow import call_parts, registers
 from gpunb._kernels.code.dwarf import CType
 from gpunb._kernels.code.flow import Block
-from gpunb._kernels.code.ptx import Instruction, Operand, Symbol
+from gpunb._kernels.code.ptx import FRAME_PREFIX, Instruction, Operand, Symbol
 from gpunb._kernels.errors import CannotContinue, Unsupported
 from gpunb._kernels.isa.operands import reader
 from gpunb._kernels.machine import library
@@ -27,6 +29,7 @@ class Calls:
         self._queue = queue
         self._root: CallContext | None = None
         self._addresses: dict[tuple[str, int], Array] = {}
+        self._parts = functools.cache(_keys_of_call)
 
     def start_kernel(self) -> Frame:
         state = self._state
@@ -42,7 +45,7 @@ class Calls:
         return frame
 
     def call(self, frame: Frame, instruction: Instruction) -> None:
-        results, target, arguments = call_parts(instruction)
+        results, target, arguments = self._parts(instruction)
         if isinstance(target, Symbol):
             self._call(frame, target.name, results, arguments)
             return
@@ -62,28 +65,24 @@ class Calls:
         caller = frame.caller
         if caller is not None:
             assert caller.block.end
-            results = registers(frame.context.graph.function.results)
-            for key, result in zip(registers(call_parts(caller.block.end)[0]), results, strict=False):
+            for key, result in zip(self._parts(caller.block.end)[0], frame.context.results, strict=False):
                 caller[key] = frame[result]
                 _hand_over(frame, result, caller, key)
         return caller
 
-    def _call(
-        self, frame: Frame, name: str, results: tuple[Operand, ...], arguments: tuple[Operand, ...]
-    ) -> None:
+    def _call(self, frame: Frame, name: str, results: list[str], arguments: list[str]) -> None:
         state = self._state
-        values = [frame[key] for key in registers(arguments)]
+        values = [frame[key] for key in arguments]
         if name in state.program.functions:
             callee = self._enter(self._context(frame, name), frame.lanes, frame, values)
-            parameters = registers(callee.context.graph.function.parameters)
-            for argument, parameter in zip(registers(arguments), parameters, strict=False):
+            for argument, parameter in zip(arguments, callee.context.parameters, strict=False):
                 _hand_over(frame, argument, callee, parameter)
             self._spill(callee)
             self._queue.add(callee)
         elif (name, len(values)) in library.FUNCTIONS:
-            frame.act_on(registers(arguments))
+            frame.act_on(arguments)
             result = library.FUNCTIONS[name, len(values)](frame, *values)
-            frame.update(dict.fromkeys(registers(results), result))
+            frame.update(dict.fromkeys(results, result))
             self._queue.resume(frame)
         elif name == "__assertfail" and values:
             condition = state.memory.peek_text(int(frame.lanes[0]), int(values[0][0]))
@@ -115,7 +114,7 @@ class Calls:
         sizes.update({p.name: 8 * len(p.words) for p in context.graph.addressed_parameters})
         for name, size in sizes.items():
             if (key := (name, context.stack_top)) not in self._addresses:
-                is_array = name in function.variables and not name.startswith("__local_depot")
+                is_array = name in function.variables and not name.startswith(FRAME_PREFIX)
                 label, ctype = (
                     self._state.program.declaration(function.variables[name]) if is_array else (name, _LOCALS)
                 )
@@ -128,7 +127,7 @@ class Calls:
 
     def _enter(self, context: CallContext, lanes: Array, caller: Frame | None, words: list[Array]) -> Frame:
         frame = Frame(self._state, context, context.graph.blocks[0], lanes, caller)
-        frame.update(zip(registers(context.graph.function.parameters), words, strict=False))
+        frame.update(zip(context.parameters, words, strict=False))
         return frame
 
     def _spill(self, frame: Frame) -> None:
@@ -137,6 +136,11 @@ class Calls:
                 address = frame.context.local_addresses[parameter.name] + 8 * index
                 taints = [frame.taint_of([word.key])]
                 self._state.memory.store(frame.accessor, _SPILL, address, [frame[word.key]], taints)
+
+
+def _keys_of_call(call: Instruction) -> tuple[list[str], Operand, list[str]]:
+    results, target, arguments = call_parts(call)
+    return [*registers(results)], target, [*registers(arguments)]
 
 
 def _hand_over(source: Frame, source_key: str, target: Frame, target_key: str) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gpunb._kernels.arrays import UNSIGNED, Array
+from gpunb._kernels.code.dataflow import registers
 from gpunb._kernels.code.flow import Block, Graph
 from gpunb._kernels.code.ptx import Parameter, Symbol, register_bits
 from gpunb._kernels.errors import Unsupported
@@ -33,6 +34,11 @@ class CallContext:
     stack_top: int = 0
     local_addresses: dict[str, Array] = field(default_factory=dict)
     callees: dict[tuple[int, str], "CallContext"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        #: The registers that hold them.
+        self.parameters = [*registers(self.graph.function.parameters)]
+        self.results = [*registers(self.graph.function.results)]
 
     @property
     def line(self) -> int:

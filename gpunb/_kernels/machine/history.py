@@ -11,6 +11,7 @@ from gpunb._kernels.machine.access import AccessEvent, AccessKind
 from gpunb._kernels.machine.copy_sources import CopySources
 from gpunb._kernels.machine.ordering import TIME_MASK, Ordering
 from gpunb._kernels.machine.shadows import Shadow
+from gpunb._kernels.machine.work import Cost
 
 _WIDEST_CELL = 16
 _MAX_PENDING_READS = 1 << 22
@@ -153,6 +154,7 @@ class AccessHistory:
 
     def _file(self, event: AccessEvent) -> tuple[Array, Array]:
         cells, lanes = self._cells(event)
+        self._order.work.add(Cost.FILING, cells.size)
         shadow = self._shadows.get(event.use)
         if shadow is None or (self._is_settled(shadow.latest) and shadow.highest.size <= 8 * cells.size):
             shadow = self._shadows[event.use] = Shadow(self._size // self._cell, self._order.may_be_partial)
@@ -214,6 +216,7 @@ class AccessHistory:
         """``records`` race with the event's cells at the positions ``found``."""
         if not found.size:
             return
+        self._order.work.add(Cost.RACE, found.size)
         cells, lanes = self._cells(event)
         times, which = np.unique(records & TIME_MASK, return_inverse=True)
         lines = np.array([self._order.lines[time] for time in times.tolist()])[which]

@@ -77,7 +77,8 @@ class Log:
         #: The variables in which two writes race, and those in which a read or an atomic does.
         self.overwritten: set[str] = set()
         self.read_early: set[str] = set()
-        self.conflicts = 0
+        #: Those with an access outside them.
+        self.overrun: set[str] = set()
 
     def start_batch(self, threads: Threads) -> None:
         self._threads = threads
@@ -158,7 +159,6 @@ class Log:
         event, threads = conflict.later, self._threads
         lines = sorted((event.line, conflict.earlier_line))
         key = ("race", region.window, *lines, conflict.same_value, conflict.is_early_look)
-        self.conflicts += 1
         both_write = conflict.earlier_use.overwrites and event.use.overwrites
         (self.overwritten if both_write else self.read_early).add(region.name)
         if key in self.entries or region.is_internal or not (meaningful := self._own_faults(conflict)).size:
@@ -183,7 +183,9 @@ class Log:
         severity, consequence, fix = races.judge(conflict, first, second)
         self._add(key, "race", severity, (first, second), message + consequence, fix, cell)
 
-    def uninitialized(self, event: AccessEvent, region: Region, lanes: Array, offsets: Array) -> None:
+    def uninitialized(
+        self, event: AccessEvent, region: Region, lanes: Array, offsets: Array, severity: Severity
+    ) -> None:
         meaningful = ~self.diverged[self._threads.block_of[lanes]]
         if meaningful.any():
             cell = region.cell(int(np.broadcast_to(offsets, lanes.shape)[meaningful][0]))
@@ -193,16 +195,18 @@ class Log:
                     lanes[meaningful], f"{event.use.verb} `{cell.name}` at line {event.line}", (event.line,)
                 ),
                 ", which no thread of the block has written. Shared memory starts with whatever was"
-                " left there.",
+                " left there." + " The result was not seen to be used." * (severity != "error"),
                 "Write every element that is read, with a neutral value for threads that have no data, and"
                 " then call `__syncthreads()`.",
                 cell,
+                severity,
             )
 
     def bad_access(
         self, fault: str, access: Access, line: int, region: Region, lanes: Array, offsets: Array
     ) -> None:
         cell, what = region.cell(int(offsets[0])), ""
+        self.overrun.update([region.name] * (fault == "outside"))
         fix = "Guard the access with a test of the index, or make the array as large as the launch needs."
         if fault == "misaligned":
             problem = (
@@ -217,7 +221,7 @@ class Log:
         elif region.usable is not None:
             what, problem = "heap memory", " that lies outside what `malloc` gave, or has been freed."
         elif region.space == "local" and region.ctype.kind == "opaque":
-            what, problem = "a local array", ", out of its bounds."
+            what, problem = "a local variable", ", out of its bounds."
         else:
             length = " x ".join(f"{extent:,}" for extent in region.shape or (region.length,))
             problem = f", but `{region.name}` has {length} element{'s' * (length != '1')}."
@@ -287,10 +291,16 @@ class Log:
         )
 
     def _add_access(
-        self, kind: Kind, party: LaneGroup, problem: str, fix: str, cell: MemoryCell | None = None
+        self,
+        kind: Kind,
+        party: LaneGroup,
+        problem: str,
+        fix: str,
+        cell: MemoryCell | None = None,
+        severity: Severity = "error",
     ) -> None:
         key = kind, party.lines, cell and cell.variable
-        if key not in self.entries:
+        if key not in self.entries or (severity == "error" != self.entries[key].severity):
             blocks = self._threads.block_of[party.lanes]
             (group,) = self.groups([LaneGroup(party.lanes[blocks == blocks[0]], party.action, party.lines)])
             message = self._describe(group) + problem
@@ -299,7 +309,7 @@ class Log:
                 message += (
                     f" In this block that line fails for {thread_names(group.threads, self._shape.block)}."
                 )
-            self._add(key, kind, "error", (group,), message[0].upper() + message[1:], fix, cell)
+            self._add(key, kind, severity, (group,), message[0].upper() + message[1:], fix, cell)
 
     def _add(
         self,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpunb._kernels.arrays import Array
-from gpunb._kernels.code.flow import Block
+from gpunb._kernels.code.flow import MATRIX_OPCODES, Block
 from gpunb._kernels.code.program import Program, is_block_barrier, is_handoff
 from gpunb._kernels.code.ptx import Instruction
 from gpunb._kernels.errors import CannotContinue, WaitsForLaterBlocks
@@ -16,11 +16,12 @@ from gpunb._kernels.machine.calls import Calls
 from gpunb._kernels.machine.coverage import CoverageCounter
 from gpunb._kernels.machine.frames import Frame
 from gpunb._kernels.machine.log import Log
-from gpunb._kernels.machine.propagation import act_on_operands, propagate
+from gpunb._kernels.machine.propagation import act_on_operands, run_steps
 from gpunb._kernels.machine.queue import ReadyQueue
 from gpunb._kernels.machine.state import LaunchState
-from gpunb._kernels.machine.steps import translate_block
+from gpunb._kernels.machine.steps import Translation, translate_from
 from gpunb._kernels.machine.warps import WarpPrimitives
+from gpunb._kernels.machine.work import Cost
 from gpunb._kernels.shape import LaunchShape
 from gpunb._reports.kernel import CodeCoverage, SourceLine
 
@@ -30,11 +31,7 @@ _POLLS_BEFORE_WIDENING = 50
 _POLLS_BEFORE_DEADLOCK = 100
 #: Any loop may be waiting for another thread, so each gives way this often.
 _ITERATIONS_IN_A_TURN = 1024
-#: Work is counted in steps of one thread. These are the fixed costs of a step, and of slower things.
-_LANES_IN_A_STEP = 1000
-_STEPS_IN_A_JUMP = 4
-_STEPS_IN_A_CALL = 25
-_STEPS_IN_A_RACE = 100
+_BLOCKS_BETWEEN_TICKS = 16
 
 
 class Machine(LaunchState):
@@ -44,7 +41,7 @@ class Machine(LaunchState):
         shape: LaunchShape,
         log: Log,
         traced_block: int,
-        tick: Callable[[int], None],
+        tick: Callable[[float], None],
         contrary: bool = False,
     ) -> None:
         """``tick`` is often given the work done since. It may end the run by raising ``CannotContinue``.
@@ -58,9 +55,6 @@ class Machine(LaunchState):
         self._counter = CoverageCounter()
         self._calls = Calls(self, self._queue)
         self._tick = tick
-        self._work = 0
-        #: The line being run.
-        self.line = 0
 
     def run(self, blocks: range, could_widen: bool) -> None:
         """If the caller ``could_widen`` the batch, a stall raises ``WaitsForLaterBlocks``."""
@@ -87,10 +81,9 @@ class Machine(LaunchState):
         numbers = {each.line for block in self._counter.blocks_run for each in block.instructions}
         return frozenset(map(self.program.module.files.locate, numbers))
 
-    def take_work(self) -> int:
-        """A measure of the time spent since the last call that is the same on every machine."""
-        work = self._work + self.log.conflicts * _STEPS_IN_A_RACE * _LANES_IN_A_STEP
-        self._work = self.log.conflicts = 0
+    def take_work(self) -> float:
+        """That done since the last call."""
+        work, self.work.total = self.work.total, 0
         return work
 
     def close(self) -> None:
@@ -103,12 +96,11 @@ class Machine(LaunchState):
     def _advance(self, frame: Frame) -> None:
         """Runs a frame until it has to wait, splits, or is no longer the furthest behind."""
         while True:
-            block = frame.block
             if self._contrary and self._lets_others_pass(frame):
                 self.threads.held_back[frame.lanes] = True
                 self._giving_way.append(frame)
                 return
-            self._run_body(frame, block)
+            block = self._run_body(frame)
             end = block.end
             if end and self.taints.registers and end.opcode != "call":
                 act_on_operands(frame, end)
@@ -117,12 +109,11 @@ class Machine(LaunchState):
                 return
             target = block.successors[0]
             if end and end.guard:
-                taken = frame[end.guard.key] != end.guard.negated
-                if (count := np.count_nonzero(taken)) == 0:
-                    target = block.successors[1]
-                elif count < taken.size:
-                    self._fork(frame, taken)
+                holds = frame[end.guard.key]
+                if 0 < (count := np.count_nonzero(holds)) < holds.size:
+                    self._fork(frame, holds != end.guard.negated)
                     return
+                target = block.successors[bool(count) == end.guard.negated]
             self._queue.jump(frame, target)
             if block.is_latch and self._should_give_way(block):
                 self.threads.held_back[frame.lanes] |= bool(self._queue.places)
@@ -132,31 +123,31 @@ class Machine(LaunchState):
                 self._queue.add(frame)
                 return
 
-    def _run_body(self, frame: Frame, block: Block) -> None:
-        if block.steps is None:
-            block.steps = translate_block(block, self.program)
-        line, tainted = block.line, self.taints.registers
-        try:
-            for step, line, instruction, reads, writes in block.steps:  # noqa: B007
-                if tainted and instruction:
-                    propagate(frame, instruction, reads, writes)
-                step(frame)
-            line = block.line
-        finally:
-            self.line = line or frame.context.line
+    def _run_body(self, frame: Frame) -> Block:
+        """Returns the block at whose end the frame then stands."""
+        translation: Translation | None = frame.block.translation
+        if translation is None:
+            name = frame.context.graph.function.name
+            translation = frame.block.translation = translate_from(frame.block, name, self.program)
+        blocks, steps = translation
+        run_steps(frame, steps)
+        block = frame.block = blocks[-1]
+        self.line = block.line or frame.context.line
         self.clock += 1
-        ending = _STEPS_IN_A_CALL if block.end and block.end.opcode != "bra" else _STEPS_IN_A_JUMP
-        self._work += (len(block.steps) + ending) * (frame.lanes.size + _LANES_IN_A_STEP)
-        self._counter.blocks_run.add(block)
+        self.work.add(Cost.STEP, frame.lanes.size, len(steps))
+        self.work.add(Cost.JUMP, 0)
+        self._counter.blocks_run.update(blocks)
         if block.enters:
             self._counter.enter_loop(block.enters)
         elif block.is_latch:
             self._counter.repeat_loop(block)
-        if block.is_latch or not self.clock % 64:
+        if not self.clock % _BLOCKS_BETWEEN_TICKS:
             self._tick(self.take_work())
+        return block
 
     def _finish_block(self, frame: Frame, end: Instruction) -> None:
         if end.opcode == "call":
+            self.work.add(Cost.CALL, 0)
             self._calls.call(frame, end)
         elif end.opcode == "ret" and (caller := self._calls.leave(frame)) is not None:
             self._queue.resume(caller)
@@ -169,11 +160,14 @@ class Machine(LaunchState):
         elif "cluster" in end.modifiers:
             raise unsupported(end)
         elif is_block_barrier(end):
+            self.work.add(Cost.MEETING, frame.lanes.size)
             self._barriers.arrive(frame)
         else:
+            self.work.add(Cost.PRODUCT if end.opcode in MATRIX_OPCODES else Cost.MEETING, frame.lanes.size)
             self._warps.arrive(frame)
 
     def _fork(self, frame: Frame, taken: Array) -> None:
+        self.work.add(Cost.FORK, frame.lanes.size)
         parts = frame.split(taken, ~taken)
         self.absence.note_fork(frame.line, frame.block, frame.context.graph, parts[0].lanes, parts[1].lanes)
         for part, target in zip(parts, frame.block.successors, strict=True):

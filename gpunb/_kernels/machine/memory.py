@@ -3,11 +3,12 @@
 import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from gpunb._kernels.arrays import UNSIGNED, Array, bits_of, pick, spread
+from gpunb._kernels.arrays import UNSIGNED, Array, bits_of, collapse, pick, spread
 from gpunb._kernels.isa import addresses
 from gpunb._kernels.machine.access import Access, AccessEvent, AccessKind, Accessor
 from gpunb._kernels.machine.address_space import AddressSpace, RegionAccess
@@ -53,12 +54,12 @@ class Memory(AddressSpace):
             buffer, index = part.region.buffer, self._index(part)
             elements = self._elements(part, index, access)
             values = [buffer.data.view(access.dtype).take(each) for each in elements]
-            fresh = None
+            fresh: list[Taint] = []
             if part.region.space == "local":
-                values = [_collapse(each) for each in values]
+                values = [collapse(each) for each in values]
             elif buffer.history:
                 event = self._event(who, access, part, index)
-                fresh = None if access.may_be_padding else self._unwritten(part, event)
+                fresh = self._unwritten_elements(part, event, access)
                 buffer.history.read(event)
                 if seen is not None:
                     seen.append((buffer.history, event))
@@ -66,13 +67,16 @@ class Memory(AddressSpace):
                 if access.use is AccessKind.ATOMIC_READ:
                     self.polled = True
                     offers = self._hand_off(part, event, reads=True, writes=False)
-                    fresh = self._taints.combine(part.lanes, fresh, offers)
-            if fresh is not None or buffer.taints is not None:
-                for position, each in enumerate(elements):
+                    fresh = [
+                        self._taints.combine(part.lanes, own, offers)
+                        for own in fresh or [None] * access.count
+                    ]
+            if fresh or buffer.taints is not None:
+                for position, (each, own) in enumerate(itertools.zip_longest(elements, fresh)):
                     stored = buffer.taint_at(
                         part.offsets, spread(each, part.lanes.size) * access.dtype.itemsize
                     )
-                    taint = self._taints.combine(part.lanes, fresh, stored)
+                    taint = self._taints.combine(part.lanes, own, stored)
                     taints[position] = _placed(taints[position], taint, part, who)
             if part.chosen is None:
                 return Loaded(values, taints)
@@ -181,6 +185,24 @@ class Memory(AddressSpace):
             for word in range(count):
                 flags[first + word] = np.ones(flags.itemsize, bool).view(flags.dtype)
 
+    def _unwritten_elements(self, part: RegionAccess, event: AccessEvent, access: Access) -> list[Taint]:
+        """The taint of each element that is loaded; empty if all have been written."""
+        written = part.region.buffer.written
+        if written is None or access.may_be_padding:
+            return []
+        if not access.has_numbers_only or access.count == 1:
+            return [] if (taint := self._unwritten(part, event)) is None else [taint] * access.count
+        if written.reshape(-1, event.width).take(event.index // event.width, 0).all():
+            return []
+        size = access.dtype.itemsize
+        return [
+            self._unwritten(
+                part._replace(offsets=part.offsets + at),
+                replace(event, time=self._order.stamp(event.line), index=event.index + at, width=size),
+            )
+            for at in range(0, event.width, size)
+        ]
+
     def _unwritten(self, part: RegionAccess, event: AccessEvent) -> Taint:
         """Only an access that finds no written byte counts, since a struct is copied with its padding."""
         if part.region.buffer.written is None:
@@ -244,9 +266,3 @@ def _flags(written: Array, event: AccessEvent) -> tuple[Array, Array, int]:
 def _differ(data: Array, stores: list[tuple[Array, Array]]) -> Array:
     differs: Array = functools.reduce(np.logical_or, [data.take(where) != values for where, values in stores])
     return differs
-
-
-def _collapse(values: Array) -> Array:
-    """``-G`` keeps many variables in local memory. Those equal in all threads are cheaper as one value."""
-    bits = bits_of(values)
-    return values[:1].copy() if bits[0] == bits[-1] and (bits == bits[0]).all() else values

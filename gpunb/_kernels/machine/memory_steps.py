@@ -1,5 +1,6 @@
 """Loads, stores, atomics and fences."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -82,7 +83,6 @@ def _describe(
         and program.has_fences
         and not modifiers & {"acquire", "acq_rel"},
         may_be_padding=instruction in program.padding_loads,
-        within=program.local_arrays.get(instruction),
         own_data=program.stores_of_own_data.get(instruction, frozenset()),
     )
 
@@ -100,8 +100,12 @@ def load(instruction: Instruction, program: Program) -> Action:
     address = address_reader(instruction, place)
 
     def step(frame: Frame) -> None:
-        loaded = frame.state.memory.load(frame.accessor, access, address(frame))
-        for write, values, taint in zip(writers, *loaded, strict=True):
+        memory, at, lanes = frame.state.memory, address(frame), frame.lanes
+        if at.size == 1 and (cells := memory.stack_cells(access, at.item())):
+            for write, cell in zip(writers, cells, strict=True):
+                write(frame, *cell.load(lanes))
+            return
+        for write, values, taint in zip(writers, *memory.load(frame.accessor, access, at), strict=True):
             write(frame, values, taint)
 
     return step
@@ -126,7 +130,12 @@ def store(instruction: Instruction, program: Program) -> Action:
 
     def step(frame: Frame) -> None:
         taints = list(map(frame.taint_of, sources)) if frame.state.taints.registers else ()
-        frame.state.memory.store(frame.accessor, access, address(frame), [r(frame) for r in readers], taints)
+        memory, at, lanes = frame.state.memory, address(frame), frame.lanes
+        if at.size == 1 and (cells := memory.stack_cells(access, at.item())):
+            for read, cell, taint in itertools.zip_longest(readers, cells, taints):
+                cell.store(lanes, read(frame), taint)
+        else:
+            memory.store(frame.accessor, access, at, [read(frame) for read in readers], taints)
 
     return step
 

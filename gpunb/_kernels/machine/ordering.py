@@ -9,14 +9,16 @@ from gpunb._kernels.arrays import Array
 from gpunb._kernels.machine.clocks import BarrierClocks
 from gpunb._kernels.machine.handoffs import Handoffs
 from gpunb._kernels.machine.threads import Threads
+from gpunb._kernels.machine.work import Cost, Work
 from gpunb._kernels.shape import WARP_SIZE
 
 TIME_MASK = 0xFFFFFFFF
 
 
 class Ordering(BarrierClocks):
-    def __init__(self, may_be_partial: bool) -> None:
+    def __init__(self, may_be_partial: bool, work: Work) -> None:
         super().__init__()
+        self.work = work
         #: Whether ``is_partial`` can ever come true.
         self.may_be_partial = may_be_partial
         self.handoffs = Handoffs(self)
@@ -67,6 +69,7 @@ class Ordering(BarrierClocks):
     ) -> Array:
         """The positions at which nothing orders the record before that lane. ``quick`` ignores fences."""
         threads = self.threads
+        self.work.add(Cost.HISTORY, lanes.size)
         others = (records >> 32) - threads.first
         found = np.flatnonzero((others != lanes) & (records != 0))
         if not found.size:
@@ -84,5 +87,6 @@ class Ordering(BarrierClocks):
             ordered &= (times < self.barrier_at[lanes]) | ((other ^ own < WARP_SIZE) & (times < in_warp))
         if self.handoffs.in_use and not quick:
             rest = np.flatnonzero(~ordered)
+            self.work.add(Cost.HANDOFF, rest.size)
             ordered[rest] = self.handoffs.orders(records[rest] >> 32, times[rest], lanes[rest])
         return np.compress(~ordered, found)

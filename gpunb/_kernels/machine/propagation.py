@@ -1,20 +1,43 @@
 """How each instruction passes on the taints of its operands. See ``taints``."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
+from typing import NamedTuple
 
 import numpy as np
 
 from gpunb._kernels.code.dataflow import reads_and_writes, registers
 from gpunb._kernels.code.flow import MATRIX_OPCODES
 from gpunb._kernels.code.ptx import Address, Group, Instruction, Parameter, Register
-from gpunb._kernels.machine.frames import Frame
+from gpunb._kernels.errors import CannotContinue
+from gpunb._kernels.machine.frames import Action, Frame
+from gpunb._kernels.machine.work import Cost
 
 
-def propagate(frame: Frame, instruction: Instruction, reads: Set[str], writes: Set[str]) -> None:
+class Step(NamedTuple):
+    """An instruction as the interpreter runs it. A step with none looks after the taints itself."""
+
+    run: Action
+    line: int
+    instruction: Instruction | None = None
+    reads: Set[str] = frozenset()
+    writes: Set[str] = frozenset()
+
+
+def run_steps(frame: Frame, steps: Sequence[Step]) -> None:
+    tainted, line = frame.state.taints.keys_at[frame.context.depth], 0
+    try:
+        for run, line, instruction, reads, writes in steps:  # noqa: B007
+            if tainted and instruction and not (tainted.isdisjoint(reads) and tainted.isdisjoint(writes)):
+                _propagate(frame, instruction, reads, writes)
+            run(frame)
+    except CannotContinue:
+        frame.state.line = line or frame.context.line
+        raise
+
+
+def _propagate(frame: Frame, instruction: Instruction, reads: Set[str], writes: Set[str]) -> None:
     """Comes before the instruction runs. Loads and stores carry the taints of their values themselves."""
-    tainted, depth = frame.state.taints.registers, frame.context.depth
-    if not any((depth, key) in tainted for key in reads | writes):
-        return
+    frame.state.work.add(Cost.TAINT, frame.lanes.size)
     operands = instruction.operands
     places = [o for o in operands if isinstance(o, Address) and not isinstance(o.base, Parameter)]
     if places:

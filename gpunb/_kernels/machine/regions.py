@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from gpunb._kernels.arrays import Array
+from gpunb._kernels.arrays import Array, collapse
 from gpunb._kernels.code.dwarf import CType
 from gpunb._kernels.errors import CannotContinue
 from gpunb._kernels.isa import addresses
@@ -49,13 +50,47 @@ class Storage:
 
     def set_taint(self, offsets: Array, index: Array, size: int, taint: Array | None) -> None:
         if taint is not None and taint.any():
-            low, high = int(offsets.min()) // ALIGNMENT * ALIGNMENT, padded(int(offsets.max()) + 1)
-            if self.taints is None:
-                self.taints, self.tainted = np.zeros(self.data.size, np.int64), range(low, high)
-            self.tainted = range(min(low, self.tainted.start), max(high, self.tainted.stop))
+            self.make_room_for_taints(int(offsets.min()), int(offsets.max()))
+        if taint is not None and self.taints is not None:
             self.taints[index[:, None] + np.arange(size)] = taint[:, None]
         elif self.taints is not None and (offsets.size > 1 or int(offsets[0]) in self.tainted):
             self.taints[index[:, None] + np.arange(size)] = 0
+
+    def make_room_for_taints(self, first: int, last: int) -> None:
+        low, high = first // ALIGNMENT * ALIGNMENT, padded(last + 1)
+        if self.taints is None:
+            self.taints, self.tainted = np.zeros(self.data.size, np.int64), range(low, high)
+        self.tainted = range(min(low, self.tainted.start), max(high, self.tainted.stop))
+
+
+class StackCell(NamedTuple):
+    """One place on the stack, in all threads. ``-G`` keeps many variables there, so this is a short cut."""
+
+    stack: Storage
+    offset: int
+    #: A view, with a value for each lane.
+    values: Array
+
+    def load(self, lanes: Array) -> tuple[Array, Array | None]:
+        stack, offset, values = self
+        loaded = collapse(values.copy() if values.size == lanes.size else values[lanes])
+        return loaded, None if stack.taints is None or offset not in stack.tainted else self._taints()[
+            lanes, 0
+        ]
+
+    def store(self, lanes: Array, stored: Array, taint: Array | None) -> None:
+        stack, offset, values = self
+        chosen = slice(None) if values.size == lanes.size else lanes
+        values[chosen] = stored
+        if taint is not None and np.count_nonzero(taint):
+            stack.make_room_for_taints(offset, offset)
+        if stack.taints is not None and offset in stack.tainted:
+            self._taints()[chosen] = 0 if taint is None else taint[:, None]
+
+    def _taints(self) -> Array:
+        assert self.stack.taints is not None
+        row, byte = divmod(self.offset, 8)
+        return self.stack.taints.reshape(-1, self.values.size, 8)[row, :, byte : byte + self.values.itemsize]
 
 
 @dataclass(eq=False)

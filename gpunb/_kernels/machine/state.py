@@ -13,6 +13,7 @@ from gpunb._kernels.machine.phases import PhasedBarriers
 from gpunb._kernels.machine.snapshots import SnapshotTaker
 from gpunb._kernels.machine.taints import Taints
 from gpunb._kernels.machine.threads import Threads
+from gpunb._kernels.machine.work import Work
 from gpunb._kernels.shape import LaunchShape
 
 
@@ -23,12 +24,15 @@ class LaunchState:
         self.program = program
         self.shape = shape
         self.log = log
-        self.order = Ordering(program.has_fences or program.has_partial_barriers)
+        self.work = Work()
+        self.order = Ordering(program.has_fences or program.has_partial_barriers, self.work)
         self.taints = Taints(self.order, log)
         self.memory = Memory(self.order, log, self.taints, contrary)
         self.tracer = SnapshotTaker(shape, traced_block, self.memory, self.order, log)
         #: Basic blocks run so far.
         self.clock = 0
+        #: The line being run.
+        self.line = 0
 
     def load(self, arguments: Arguments) -> None:
         self.layout = Layout(self.memory, self.program, self.shape, arguments)

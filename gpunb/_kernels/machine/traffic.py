@@ -20,16 +20,16 @@ class Traffic:
     def __init__(self) -> None:
         self._counts: dict[int, list[int]] = defaultdict(lambda: [0, 0, 0, 0])
         #: In a loop an instruction mostly repeats its pattern at another offset, which costs the same.
-        self._last: dict[tuple[int, int, bool, int], tuple[Array, Array, int]] = {}
+        self._last: dict[tuple[int, int, bool, int], tuple[Array, bytes, int]] = {}
 
     def count(
         self, threads: Threads, access: Access, line: int, shared: bool, lanes: Array, offsets: Array
     ) -> None:
         first = int(offsets[0])
         key = id(access), access.width, shared, first % (_BANK_BYTES if shared else _SECTOR_BYTES)
-        pattern = offsets - first
+        pattern = (offsets - first).tobytes()
         last = self._last.get(key)
-        if last and (last[0] is lanes or np.array_equal(last[0], lanes)) and np.array_equal(last[1], pattern):
+        if last and last[1] == pattern and (last[0] is lanes or last[0].tobytes() == lanes.tobytes()):
             cost = last[2]
         else:
             measure = _bank_conflicts if shared else _sectors

@@ -82,9 +82,8 @@ class _NumbaModule(Module):
         if name in self.entries:
             _join_returns(function)
         promote_stack_slots(function)
-        named = {o.name for each in function.instructions for o in each.operands if isinstance(o, ptx.Symbol)}
         for symbol, array in self._arrays.items():
-            if array.is_local and symbol in named and (variable := super().variable(symbol)):
+            if array.is_local and symbol in function.symbols and (variable := super().variable(symbol)):
                 function.variables[symbol] = replace(variable, space="local")
         return function
 
@@ -114,7 +113,7 @@ def _texts(functions: list[types.CodeType]) -> dict[str, str]:
 
 
 def _take_loop_marks(function: ptx.Function) -> None:
-    """The compiler's watcher has put a mark before each branch in a loop, with the lines left in that loop."""
+    """The compiler's watcher has marked each branch in a loop with the lines left in that loop."""
     function.loop_branches, body = {}, list[ptx.Instruction | str]()
     lines = None
     for item in function.body:

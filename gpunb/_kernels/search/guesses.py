@@ -221,7 +221,7 @@ def _other_values(plan: Plan, name: str, chosen: Settings, only: str) -> list[Se
         reals: list[Setting] = [Pattern("signed", 4), Pattern("steps", 1), Pattern("random", 0.01), 1e6, 0.0]
         if only:  # As a tolerance or a step, a larger float ends a loop sooner.
             return [] if Role.INDEXED in use.roles else [0.01 if only == "larger" else 1e6]
-        return reals if Role.INDEXED in use.roles else [0.0, 1e6, 0.01, -1.0]
+        return reals if Role.INDEXED in use.roles else [0.01, 1e6, 0.0, -1.0]
     near = [each + step for step in (0, 1) for each in sorted(use.constants)[:6]]
     others: list[Setting]
     if not isinstance(value, int):
@@ -231,7 +231,9 @@ def _other_values(plan: Plan, name: str, chosen: Settings, only: str) -> list[Se
             Pattern("steps", 4),
             Pattern("steps", 2 * threads),
         ]
-        return [*others, Pattern("random", 16), 0, 1, *near, threads]
+        # Text is often indexed by its distance from a letter.
+        letters = [ord(each) for each in "aA0"] * (number.ctype.size == 1)
+        return [*others, Pattern("random", 16), 0, 1, *near, threads, *letters]
     larger = [4 * value, 2 * value, 16 * value] if value else [1, threads]
     # With next to no thread at work, any kernel looks right.
     least = min(threads // 2, 16) if Role.BOUND in use.roles and use.factors == 1 else 1

@@ -18,6 +18,7 @@ Causes = frozenset[str]
 
 #: Past this many instructions, calls are no longer followed.
 _MAX_STEPS = 30_000
+_WORK_OF_A_STEP = 25_000
 _MAX_PASSES = 4
 _MAX_DEPTH = 12
 _NONE: Causes = frozenset()
@@ -61,6 +62,7 @@ class Influence:
         self._program, self._inputs = program, inputs
         self._data = frozenset(name for name, each in inputs.numbers.items() if each.is_array)
         self._integers = frozenset(name for name, each in inputs.numbers.items() if each.is_integer)
+        self._tolerances = frozenset(inputs.numbers) - self._integers - self._data
         self._memory: dict[str, dict[int, _Value]] = defaultdict(dict)
         self._registers: dict[str, dict[str, _Value]] = defaultdict(dict)
         self._shapes: dict[str, FunctionShape] = {}
@@ -71,6 +73,11 @@ class Influence:
             for each, declared in zip(program.entry.parameters, program.parameters, strict=True)
         }
         self._function(program.symbol, "", _NONE, 0, repeats=True)
+
+    @property
+    def work(self) -> float:
+        """What following them took, as a run's work is counted."""
+        return min(self._steps, _MAX_STEPS) * _WORK_OF_A_STEP
 
     def causes_of_address(self, line: SourceLine, variable: str) -> Causes:
         known = self.addresses.get(line, {})
@@ -234,6 +241,8 @@ class Influence:
                     chosen = _NONE if is_argument else self._chosen_by(place.deciding)
                     if opcode != "st":  # A counter depends on how many threads get to it.
                         chosen |= place.all_deciding & self._integers
+                    # A flag that ends a loop is set where a tolerance is met.
+                    chosen |= _NONE if is_argument else place.all_deciding & self._tolerances
                     self._store(owner, offset, stored | _Value(chosen))
         return result
 

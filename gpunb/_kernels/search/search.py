@@ -11,7 +11,7 @@ from gpunb._kernels.pace import Pace
 from gpunb._kernels.search import blame, guesses
 from gpunb._kernels.search.plan import BLOCK, GRID, Plan, Settings
 from gpunb._kernels.search.roles import Role
-from gpunb._kernels.search.trial import Trial, run_trial
+from gpunb._kernels.search.trial import MANY_BLOCKS, Trial, run_trial
 from gpunb._kernels.search.variations import is_shown_by, variations
 from gpunb._reports.kernel import Finding, LoopTurns, SourceLine
 
@@ -19,8 +19,10 @@ MAX_TRIALS = 80
 #: Changes to try for the sake of one loop that has not turned twice.
 _CHANGES_FOR_A_LOOP = 4
 _SHARE_OF_A_TRIAL = 0.25
-_SHARE_OF_THE_ONLY_TRIAL = 4
-_MANY_BLOCKS = 1 << 14
+#: For a few blocks that loop over the whole grid. If they need more, many blocks will need less.
+_SHARE_OF_A_PROBE = 0.06
+_SHARE_OF_A_HEAVY_TRIAL = 0.07
+_MANY_TURNS = 32
 #: A block that leaves more of a shared array unused than this has dodged an overrun, not mended it.
 _HALF_EMPTY = 0.55
 
@@ -47,7 +49,8 @@ class Search:
         self._seen: set[str] = set()
         #: What trials with no symptom have done, and the lines that some such trial has yet to run.
         self._lines_run: set[SourceLine] = set()
-        self._loops_turned: set[SourceLine] = set()
+        self._sites_run: set[SourceLine] = set()
+        self._loops_turned: set[LoopTurns] = set()
         self._wanted: set[SourceLine] = set()
         self._overrun: set[str] = set()
 
@@ -64,14 +67,30 @@ class Search:
         if best.fits and not self._plan.is_given:
             self._vary(best.trial)
 
+    def find_races(self) -> list[Outcome]:
+        """Fits a launch, and gives the trials that show a race which no launch would excuse."""
+        self._fit(self.outcomes[0])
+        return [
+            replace(each, variation="more tiles", faults=races)
+            for each in self.outcomes
+            if each.fits
+            for races in [[fault for fault in each.faults if fault.kind == "race"]]
+        ]
+
     def missing_lines(self) -> set[SourceLine]:
         """Those with a symptom that no fitting launch has run."""
         fitting = (each.trial.lines_run for each in self.outcomes if each.fits)
         return self._wanted.difference(*fitting)
 
+    def was_cut_short(self, loop: LoopTurns) -> bool:
+        """Whether it is only for want of time that a loop around a barrier has not turned twice."""
+        is_short = self._is_spent(kept=0.25) or any(each.trial.run.was_too_long for each in self.outcomes)
+        return is_short and loop.has_barrier and loop.turns < 2 and bool(self._behind_loop(loop))
+
     def _fit(self, best: Outcome) -> tuple[Outcome, bool]:
         """Takes each change that leaves fewer problems. Also says whether it ran out of changes to try."""
         while True:
+            best = self._lightened(best)
             for change in self._repairs(best.trial):
                 # Some of the work is kept for the variations.
                 if self._is_spent(kept=0.25 * any(each.fits for each in self.outcomes)):
@@ -89,6 +108,23 @@ class Search:
                     best.trial.chosen, 1, best.trial
                 )  # Nothing shortens it, so it gets the rest.
 
+    def _lightened(self, best: Outcome) -> Outcome:
+        """A shorter launch that fits no worse, if this one leaves time for few changes."""
+        trial = best.trial
+        if not (trial.ended and trial.run.work > _SHARE_OF_A_HEAVY_TRIAL * self._work) or self._is_spent(0.5):
+            return best
+        longest = max(
+            filter(self._behind_loop, trial.run.coverage.loops), key=lambda loop: loop.turns, default=None
+        )
+        if not longest or longest.turns < _MANY_TURNS:
+            return best
+        change = next(guesses.changes(self._plan, trial.chosen, self._behind_loop(longest), "smaller"), {})
+        lighter = self._try(trial.chosen | change, trial)
+        if lighter and lighter.trial.run.work < 0.7 * trial.run.work:
+            is_as_good = len(blame.symptoms(lighter.trial)) == len(blame.symptoms(trial))
+            return lighter if is_as_good and self._problems(lighter.trial) <= self._problems(trial) else best
+        return best
+
     def _problems(self, trial: Trial) -> tuple[bool, float]:
         dodged = [name for name in self._overrun if trial.run.shared_use.get(name, 1) < _HALF_EMPTY]
         # A loop must not be cut short to get rid of a symptom between its barriers.
@@ -97,15 +133,14 @@ class Search:
 
     def _unreached(self, trial: Trial) -> list[SourceLine]:
         coverage = trial.run.coverage
-        lines = {*coverage.unreached_barriers, *coverage.unreached_shared_accesses, *self._wanted}
-        return sorted(
-            lines - trial.lines_run - self._lines_run, key=lambda each: (each.file or "", each.line)
-        )
+        sites = {*coverage.unreached_barriers, *coverage.unreached_shared_accesses} - self._sites_run
+        lines = sites | (self._wanted - trial.lines_run - self._lines_run)
+        return sorted(lines, key=lambda each: (each.file or "", each.line))
 
     def _idle_loops(self, trial: Trial) -> list[LoopTurns]:
         loops = trial.run.coverage.loops
-        turned = self._loops_turned | {_place(loop) for loop in loops if loop.turns > 1}
-        return [loop for loop in loops if _place(loop) not in turned and self._behind_loop(loop)]
+        turned = self._loops_turned | _turned(trial)
+        return [loop for loop in loops if replace(loop, turns=0) not in turned and self._behind_loop(loop)]
 
     def _behind_loop(self, loop: LoopTurns) -> list[str]:
         causes = self._plan.influence.turns.get(_place(loop), frozenset())
@@ -117,6 +152,8 @@ class Search:
             yield from self._shortenings(trial)
         if any(blame.may_need_fewer_blocks(trial, each) for each in blame.symptoms(trial)):
             yield {name: 1 for name in GRID if name in plan.free}
+        for finding in blame.symptoms(trial):
+            yield from _sizes_that_fit_the_array(trial, finding)
         suspects = [name for finding in blame.symptoms(trial) for name in blame.suspects(trial, finding)]
         if trial.has_outgrown_its_arrays:
             yield from itertools.islice(
@@ -145,7 +182,7 @@ class Search:
             yield from guesses.changes(plan, trial.chosen, names, "smaller")
         elif trial.run.was_too_long and GRID[0] in plan.free and plan.influence.sets_turns(GRID[0]):
             # With more blocks, each has less of a loop over the grid to do, and only a few are run.
-            yield {} if program.has_fences or program.is_cooperative else {GRID[0]: _MANY_BLOCKS}
+            yield {} if program.has_fences or program.is_cooperative else {GRID[0]: MANY_BLOCKS}
         # In a block of the wrong size, threads can wait for others that are not there.
         yield from itertools.islice(guesses.block_choices(plan), 3)
 
@@ -223,24 +260,29 @@ class Search:
         """How much of the work a trial may take. One that nothing could shorten is all there is to try."""
         plan = self._plan
         names = [name for name in plan.free if plan.influence.sets_turns(name) and name not in BLOCK]
-        could_shrink = any(chosen[name] != _MANY_BLOCKS for name in names)
-        return (
-            _SHARE_OF_A_TRIAL
-            if could_shrink or any(each.trial.ended for each in self.outcomes)
-            else _SHARE_OF_THE_ONLY_TRIAL
-        )
+        if any(each.trial.ended for each in self.outcomes):
+            return _SHARE_OF_A_TRIAL
+        if all(chosen[name] == MANY_BLOCKS for name in names):
+            return 1
+        if all(name in GRID for name in names) and not (
+            plan.program.has_fences or plan.program.is_cooperative
+        ):
+            return _SHARE_OF_A_PROBE
+        # Ever shorter launches that all run out of time would leave none for one to end.
+        return _SHARE_OF_A_TRIAL * max(sum(each.trial.run.was_too_long for each in self.outcomes), 0.75)
 
     def _run(self, chosen: Settings, share: float, like: Trial | None = None) -> Outcome:
         self._seen.add(repr(chosen))
         # A trial may take somewhat longer than one that it is a change to.
         limit = self._pace.work + max(share * self._work, 2.5 * like.run.work if like and like.ended else 0)
-        self._pace.work_limit = limit if share > 1 else min(limit, self._last_work)
+        self._pace.work_limit = limit if share == math.inf else min(limit, self._last_work)
         trial = run_trial(self._plan, chosen, self._pace, like)
         symptoms = blame.symptoms(trial)
         outcome = Outcome(trial, fits=trial.ended and not symptoms, faults=[] if symptoms else trial.errors)
         if outcome.fits:
             self._lines_run |= trial.lines_run
-            self._loops_turned |= {_place(loop) for loop in trial.run.coverage.loops if loop.turns > 1}
+            self._sites_run.update(trial.run.coverage.barriers, trial.run.coverage.shared_accesses)
+            self._loops_turned |= _turned(trial)
         for symptom in symptoms if not self.outcomes or not any(each.fits for each in self.outcomes) else ():
             self._wanted |= blame.lines_of(symptom) & trial.lines_run
             if symptom.kind == "out-of-bounds" and blame.needs_no_guess(trial, symptom):
@@ -251,6 +293,19 @@ class Search:
     def _is_spent(self, kept: float = 0) -> bool:
         is_out_of_work = self._pace.work >= self._last_work - kept * self._work
         return is_out_of_work or self._pace.is_out_of_time or len(self.outcomes) >= MAX_TRIALS * (1 - kept)
+
+
+def _sizes_that_fit_the_array(trial: Trial, finding: Finding) -> Iterator[Settings]:
+    """A shared array's length is often the most that a size may be."""
+    if finding.kind == "out-of-bounds" and finding.cell and finding.cell.space != "global":
+        length, chosen = finding.cell.length, trial.chosen
+        for name in blame.suspects(trial, finding):
+            if name not in BLOCK and isinstance(size := chosen[name], int) and size > length > 1:
+                yield {name: length}
+
+
+def _turned(trial: Trial) -> set[LoopTurns]:
+    return {replace(loop, turns=0) for loop in trial.run.coverage.loops if loop.turns > 1}
 
 
 def _place(loop: LoopTurns) -> SourceLine:

@@ -14,6 +14,8 @@ from gpunb._kernels.shape import LaunchShape
 from gpunb._reports.kernel import Finding, SourceLine
 
 MAX_MADE_UP_BYTES = 96 << 20
+#: A grid this large leaves a block the least of a loop over the grid.
+MANY_BLOCKS = 65_535
 #: Of a larger launch, only the first blocks and the last are run.
 _WHOLE_LAUNCH_THREADS = 1 << 13
 _FIRST_THREADS = 1 << 10
@@ -101,13 +103,16 @@ def run_trial(
     threads = min(shape.blocks * shape.block_threads, _WHOLE_LAUNCH_THREADS)
     lengths = {name: _first_length(plan, name, threads, like) for name in sizes} | fixed
     underruns = list(like.underruns) if like else []
-    for _ in range(_MAX_GROWTHS):
+    growable = lengths.keys() - fixed.keys() - plan.objects.keys()
+    for left in reversed(range(_MAX_GROWTHS)):
         if sum(length * sizes[name] for name, length in lengths.items()) > MAX_MADE_UP_BYTES * (
             3 if plan.given.grid else 1
         ):
             raise ValueError("The arrays are too large; check a smaller launch.")
         arguments = inputs.bind(plan.values(chosen), lengths, margins, plan.objects)
+        pace.growable = growable if left else set()
         run = run_launch(plan.program, shape, arguments, blocks_to_run(plan, shape), pace)
+        pace.growable = set()
         trial = Trial(plan, chosen, shape, dict(lengths), dict(margins), run, list(underruns))
         for finding, cell in ((f, f.cell) for f in trial.errors if f.cell and f.kind == "out-of-bounds"):
             name = cell.variable if cell.variable in sizes else f"{cell.variable.partition('[')[0]}[]"
@@ -122,14 +127,16 @@ def run_trial(
                 lengths[name] += margins[name]
                 underruns += [] if plan.moved[name] else [finding]
         is_too_large = sum(length * sizes[name] for name, length in lengths.items()) > MAX_MADE_UP_BYTES
-        if lengths == trial.lengths or is_too_large or pace.is_spent:
+        if pace.is_spent or ((lengths == trial.lengths or is_too_large) and not run.was_cut_for_room):
             break
+        if lengths == trial.lengths or is_too_large:  # They cannot grow after all.
+            lengths, margins, growable = dict(trial.lengths), dict(trial.margins), set()
     return trial
 
 
 def blocks_to_run(plan: Plan, shape: LaunchShape) -> list[range]:
     program, count = plan.program, shape.blocks
-    first = max(_FIRST_THREADS // shape.block_threads, 2)
+    first = 2 if count == MANY_BLOCKS else max(_FIRST_THREADS // shape.block_threads, 2)
     if count * shape.block_threads <= _WHOLE_LAUNCH_THREADS or count <= first + 1:
         return [range(count)]
     if plan.given.grid is not None or program.has_fences or program.is_cooperative:

@@ -19,9 +19,9 @@ from gpunb._reports.kernel import CodeCoverage, Finding, KernelReport, Kind, Sou
 from gpunb._support.muting import unrecorded
 
 MAX_HOST_LAUNCHES = 3
-#: As ``Machine.work`` counts it, at the default time limit. It takes about three seconds.
-SEARCH_WORK = 8e8
-_WORK_FOR_STEPS = SEARCH_WORK / 8
+#: At the default time limit. Work is counted in nanoseconds of a typical machine.
+SEARCH_WORK = 3.7e9
+_WORK_FOR_STEPS = SEARCH_WORK / 16
 
 
 @unrecorded()
@@ -35,7 +35,7 @@ def search_launches(kernel: LoadedKernel, given: GivenLaunch, time_limit: float)
         hosts = [each.without_sizes() for each in hosts]
     is_given = given.grid is not None and given.block is not None
     hosts = hosts[: 1 if is_given else MAX_HOST_LAUNCHES]
-    work = SEARCH_WORK * time_limit / DEFAULT_TIME_LIMIT / max(len(hosts), 1)
+    work = (SEARCH_WORK - influence.work) * time_limit / DEFAULT_TIME_LIMIT / max(len(hosts), 1)
     searches = []
     with Pace(program.name, 0, time_limit) as pace:
         for host in [*hosts, None][: max(len(hosts), 1)]:
@@ -43,6 +43,8 @@ def search_launches(kernel: LoadedKernel, given: GivenLaunch, time_limit: float)
             plans += [Plan(program, inputs, influence, given, each, True) for each in (host, None) if host]
             searches.append(search := _started(plans, pace, work, kernel.instance.guessed_numbers < 2))
             search.carry_on()
+        if given.grid is None and given.block is None and not given.values:
+            searches[-1].outcomes += _with_more_turns(searches, pace, work * len(searches) - pace.work)
         report = _report(kernel, searches, pace)
     return replace(report, remarks=(*report.remarks, *filter(None, map(_why_impossible, hosts))))
 
@@ -81,6 +83,31 @@ def _started(plans: list[Plan], pace: Pace, work: float, trusts_symptoms: bool) 
         else:
             work *= 0.75
     return search
+
+
+def _with_more_turns(searches: list[Search], pace: Pace, work: float) -> list[Outcome]:
+    """The file's own sizes may be one tile, which hides a barrier that is missing between two."""
+    fitting = [each for search in searches for each in search.outcomes if each.fits]
+    if not fitting or any(each.faults for each in fitting) or work <= 0:
+        return []
+    plan = fitting[0].trial.plan
+    idle = [loop for loop in _coverage(fitting).loops if loop.has_barrier and loop.turns == 1]
+    causes = {
+        name for loop in idle for name in plan.influence.turns.get(SourceLine(loop.line, loop.file), ())
+    }
+    if not plan.host or not any(
+        isinstance(plan.terms.get(name), int) for name in causes & plan.inputs.numbers.keys()
+    ):
+        return []
+    freed = Plan(
+        plan.program, plan.inputs, plan.influence, plan.given, plan.host.with_its_block_alone(), True
+    )
+    search = Search(freed, pace, work, trusts_symptoms=False)
+    try:
+        search.first(has_fallback=False)
+    except ValueError:
+        return []
+    return search.find_races()
 
 
 def _report(kernel: LoadedKernel, searches: list[Search], pace: Pace) -> KernelReport:
@@ -183,6 +210,12 @@ def _gap(searches: list[Search], shown: Outcome, coverage: CodeCoverage) -> Find
         reason = "No launch was found that fits the kernel."
     elif by_guess:
         reason = "No launch that was tried runs all of the barriers and shared accesses."
+    elif unturned := [
+        SourceLine(loop.line, loop.file)
+        for loop in coverage.loops
+        if all(s.was_cut_short(loop) for s in searches)
+    ]:
+        reason = f"There was no time for a launch that repeats the barrier in the loop at line {unturned[0]}."
     else:
         return None
     return Finding(
