@@ -41,7 +41,8 @@ def pretend_driver(*flags):
 
 def model_test(sanitizers):
     flags = ["-O1", "-g1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
-    sources = [path for part in ("driver", "memory", "pool") for path in sorted((CORE / part).glob("*.cpp"))]
+    sources = [CORE / "driver" / "driver.cpp", CORE / "driver" / "gpu.cpp"]
+    sources += [path for part in ("memory", "pool") for path in sorted((CORE / part).glob("*.cpp"))]
     driver = pretend_driver(*flags)
     linking = [driver, f"-Wl,--disable-new-dtags,-rpath,{driver.parent}", "-ldl"]
     return _compile("model_test", [*sources, NATIVE / "model_test.cpp"], [*flags, *linking])

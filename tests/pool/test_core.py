@@ -9,6 +9,7 @@ from pool import building
 
 SCENARIOS = (
     "one_thread many_threads each_call_fails lost_context stream_order unannounced_capture streams_are_let_go"
+    " moves_without_waiting"
 )
 
 

@@ -70,6 +70,40 @@ def test_pages_are_not_unmapped_under_another_streams_work(cupy):
     assert pool.trim() >= 4 * COUNT and float(copy.min()) == 1
 
 
+def scatter_and_gather(cupy, pool):
+    """Leaves work queued on two blocks whose pages have moved to a third, and gives the results."""
+    pool.limit = 3 * 4 * COUNT + 8 * MiB
+    first, between, last = (cupy.full(COUNT, value, "f4") for value in (1, 2, 3))
+    stall(cupy)
+    sums = [first.sum(dtype="f8"), last.sum(dtype="f8")]
+    del first, last
+    sums.append(cupy.full(2 * COUNT, 4, "f4").sum(dtype="f8"))
+    return [*sums, between.sum(dtype="f8")]
+
+
+def test_pages_move_while_the_work_at_their_old_addresses_is_queued(cupy):
+    pool = use_pool()
+    for _ in range(2):  # loading a kernel waits for the device
+        cupy.cuda.Device().synchronize()
+        pool.trim()
+        sums = scatter_and_gather(cupy, pool)
+        is_done = cupy.cuda.get_current_stream().done
+        assert [float(each) / COUNT for each in sums] == [1, 3, 8, 2]
+        del sums
+    assert not is_done
+
+
+def test_a_capture_can_use_the_addresses_that_pages_have_left(cupy):
+    pool, stream = use_pool(), cupy.cuda.Stream(non_blocking=True)
+    scatter_and_gather(cupy, pool)
+    pool.limit = None
+    with stream:
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
+        arrays = [cupy.full(COUNT, value, "f4") for value in range(5)]
+        stream.end_capture().launch()
+        assert [float(each.max()) for each in arrays] == [0, 1, 2, 3, 4]
+
+
 @pytest.mark.parametrize("mode", ["Relaxed", "Global"])
 def test_a_graph_keeps_its_temporaries(cupy, pool, mode):
     stream, x, y = cupy.cuda.Stream(non_blocking=True), cupy.ones(COUNT, "f4"), cupy.empty(COUNT, "f4")

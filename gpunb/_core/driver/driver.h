@@ -16,6 +16,7 @@ using PageHandle = uint64_t;
 using Handle = void*;  // a context, event, graph, pool or user object
 
 constexpr Status kSuccess = 0, kOutOfMemory = 2, kNotInitialized = 3, kNotFound = 500, kNotReady = 600;
+constexpr Status kNotSupported = 801;
 // The legacy stream's answer while a blocking stream captures.
 constexpr Status kCaptureImplicit = 906;
 
@@ -115,6 +116,8 @@ inline const Call<Stream> synchronize_stream{"cuStreamSynchronize"};
 inline const Call<Stream, Handle, unsigned> wait_for_event{"cuStreamWaitEvent"};
 inline const Call<Handle*, unsigned> create_event{"cuEventCreate"};
 inline const Call<Handle, Stream> record_event{"cuEventRecord"};
+inline const Call<Handle, Handle> record_context{"cuCtxRecordEvent"};  // from CUDA 12.5 on
+inline const Call<Handle> synchronize_event{"cuEventSynchronize"};
 inline const Call<Handle> destroy_event{"cuEventDestroy_v2"};
 
 inline const Call<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};

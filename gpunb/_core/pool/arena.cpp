@@ -109,8 +109,13 @@ bool Arena::can_grow(const Range* range, size_t size) {
   return unmapped_along(range->next, &Range::next, size - range->size, *range->queue).has_value();
 }
 
+const Range* Arena::around(const Range* from, Address address) {
+  while (from->end() <= address) from = from->next;
+  return from;
+}
+
 Interval Arena::settled_around(const Range* from, Interval addresses) const {
-  while (from->end() <= addresses.start) from = from->next;
+  from = around(from, addresses.start);
   return is_free_for(from, settled_) ? from->interval() : Interval{};
 }
 
@@ -124,10 +129,14 @@ std::vector<Interval> Arena::holes_in(const Placement& placement) const {
   return holes;
 }
 
-Range* Arena::settled_after(const Range::Entry& previous) const {
-  const Range::BySize& ranges = free_[settled_.index];
-  const auto found = ranges.upper_bound(previous);
-  return found == ranges.end() ? nullptr : found->range;
+Range* Arena::free_after(const Range::Entry& previous, const Queue& queue) const {
+  const Range::Entry* next = nullptr;
+  for (const size_t index : {settled_.index, queue.index}) {
+    if (index >= free_.size()) continue;
+    const auto found = free_[index].upper_bound(previous);
+    if (found != free_[index].end() && (!next || *found < *next)) next = &*found;
+  }
+  return next ? next->range : nullptr;
 }
 
 Range* Arena::claim(Range* range, Interval addresses) {
@@ -186,8 +195,8 @@ void Arena::settle(Queue& queue) noexcept {
   }
 }
 
-void Arena::prepare_claim() {
-  if (spare_count_ < 2) stock_up(2);
+void Arena::prepare_claim(size_t claims) {
+  if (spare_count_ < 2 * claims) stock_up(2 * claims);
 }
 
 void Arena::add_layout(std::vector<Extent>& extents) const {

@@ -63,10 +63,12 @@ class Arena {
   // Whether a live range could grow to `size` over the holes and free ranges that follow it.
   static bool can_grow(const Range* range, size_t size);
   std::vector<Interval> holes_in(const Placement& placement) const;
+  // The range in which `address` lies, at or after `from`.
+  static const Range* around(const Range* from, Address address);
   // The settled free range in which `addresses` start, at or after `from`. Empty if there is none.
   Interval settled_around(const Range* from, Interval addresses) const;
-  // The settled queue's next free range, by size and then by address, or null.
-  Range* settled_after(const Range::Entry& previous) const;
+  // The next free range that the queue may use, by size and then by address, or null.
+  Range* free_after(const Range::Entry& previous, const Queue& queue) const;
 
   // Makes one live range of `addresses`, which are free or holes, and lie at or after `from`.
   Range* claim(Range* from, Interval addresses);
@@ -78,8 +80,8 @@ class Arena {
   // Gives up for good the hole that contains `address`, at or after `from`.
   void make_foreign(Range* from, Address address) noexcept;
   void settle(Queue& queue) noexcept;
-  // Makes sure that the next claim needs no memory.
-  void prepare_claim();
+  // Makes sure that the next claims need no memory.
+  void prepare_claim(size_t claims = 1);
 
   void add_layout(std::vector<Extent>& extents) const;
   size_t largest_free() const;

@@ -6,6 +6,7 @@ namespace gpunb::pooling {
 
 void PageTable::fill(Interval hole, Interval block, size_t largest, size_t ceiling) {
   const Address inner_end = std::min(hole.end, round_down(block.end, granule_));
+  unmap_stale(hole);
   Address at = hole.start;
   try {
     while (at < hole.end) {
@@ -23,18 +24,56 @@ void PageTable::fill(Interval hole, Interval block, size_t largest, size_t ceili
     source_.open(hole.start, hole.size());
   } catch (...) {
     for (auto page = mapped_.lower_bound(hole.start); page != mapped_.end() && page->first < at;) {
-      try {
-        source_.unmap(page->first, page->second.size);
-      } catch (const Failure&) {
-        // The context is lost, and its mappings with it. The first error is the one to report.
-      }
+      abandon({page->first, page->first + page->second.size});
       keep_as_spare(mapped_.extract(page++));
     }
     throw;
   }
 }
 
+void PageTable::move(Interval page, Address to, const std::shared_ptr<DeviceMark>& mark) {
+  unmap_stale({to, to + page.size()});
+  const PageSource::Handle handle = mapped_.at(page.start).handle;
+  StaleMappings maker{{page.end, {page.start, handle, mark}}};
+  source_.map(to, page.size(), handle);
+  try {
+    source_.open(to, page.size());
+  } catch (...) {
+    abandon({to, to + page.size()});
+    throw;
+  }
+  stale_.merge(maker);
+  Pages::node_type moved = mapped_.extract(page.start);
+  moved.key() = to;
+  mapped_.insert(std::move(moved));
+}
+
+void PageTable::unmap_stale(Interval addresses) {
+  auto stale = stale_.upper_bound(addresses.start);
+  while (stale != stale_.end() && stale->second.start < addresses.end) stale = unmap_stale(stale);
+}
+
+// Returns the next.
+PageTable::StaleMappings::iterator PageTable::unmap_stale(StaleMappings::iterator stale) {
+  stale->second.mark->wait();
+  source_.unmap(stale->second.start, stale->first - stale->second.start);
+  return stale_.erase(stale);
+}
+
+// Unmaps a page that could not be opened.
+void PageTable::abandon(Interval page) noexcept {
+  try {
+    source_.unmap(page.start, page.size());
+  } catch (const std::exception&) {
+    // The context is lost, and its mappings with it. The first error is the one to report.
+  }
+}
+
 void PageTable::unmap(Interval page) {
+  // The driver would keep the memory of a spare that is destroyed with a mapping left.
+  const PageSource::Handle handle = mapped_.at(page.start).handle;
+  for (auto stale = stale_.begin(); stale != stale_.end();)
+    stale = stale->second.handle == handle ? unmap_stale(stale) : std::next(stale);
   source_.unmap(page.start, page.size());
   keep_as_spare(mapped_.extract(page.start));
 }

@@ -32,8 +32,13 @@ class PageTable {
   // Backs `hole` with spares or new pages, all or nothing. Pages are at most `largest`, and small where
   // `block` begins or ends. Spares that do not fit are destroyed as needed to stay under `ceiling`.
   void fill(Interval hole, Interval block, size_t largest, size_t ceiling);
-  // The page becomes a spare, and still counts as held.
+  // The page becomes a spare, and still counts as held. The device has just been synchronised.
   void unmap(Interval page);
+  // Maps the page at `to` as well, all or nothing. Work before `mark` may still use the old mapping, which
+  // is therefore *stale*: it stays until its addresses are needed, or the page is unmapped.
+  void move(Interval page, Address to, const std::shared_ptr<DeviceMark>& mark);
+  // Unmaps those that overlap `addresses`, each once the work before its mark has finished.
+  void unmap_stale(Interval addresses = {0, UINTPTR_MAX});
   void destroy_spares() noexcept;
   size_t spare_bytes() const { return spare_bytes_; }
 
@@ -53,10 +58,18 @@ class PageTable {
     mutable size_t sharers = 0;
   };
   using Pages = std::map<Address, Page>;
+  struct StaleMapping {
+    Address start;
+    PageSource::Handle handle;
+    std::shared_ptr<DeviceMark> mark;
+  };
+  using StaleMappings = std::map<Address, StaleMapping>;  // by where each ends
 
   template <class Visit>
   void for_each_partly_used(Interval block, Visit visit) const;
   Pages::node_type spare_or_new(size_t size, size_t ceiling);
+  StaleMappings::iterator unmap_stale(StaleMappings::iterator stale);
+  void abandon(Interval page) noexcept;
   void keep_as_spare(Pages::node_type page) noexcept;
   void destroy_largest_spare() noexcept;
 
@@ -66,6 +79,7 @@ class PageTable {
   Pages mapped_;
   // By size. Nodes move between the two maps, so that no page is lost for want of a node.
   std::multimap<size_t, Page> spares_;
+  StaleMappings stale_;
   size_t spare_bytes_ = 0, risk_ = 0;
 };
 

@@ -2,6 +2,7 @@
 // when the pool would otherwise grow. docs/pool.md explains the policy.
 #include <algorithm>
 
+#include "pool/gaps.h"
 #include "pool/page_table.h"
 
 namespace gpunb::pooling {
@@ -74,6 +75,7 @@ class Paged final : public Allocator {
 
   void trim() override {
     const PageTable::Batch batch(pages_);
+    pages_.unmap_stale();
     unmap_free_pages(SIZE_MAX, {});
     most_in_use_ = in_use_;
     has_split_pages_ = false;
@@ -103,6 +105,12 @@ class Paged final : public Allocator {
   }
 
  private:
+  struct Move {
+    Arena* arena;
+    Range* origin;
+    Interval page, target;
+  };
+
   // Small blocks are kept apart, so that one that lives long pins no page among the large ones.
   bool is_small(size_t size) const { return size <= granule_ / 2; }
   Arena& arena_for(size_t size) { return is_small(size) ? small_ : large_; }
@@ -130,10 +138,14 @@ class Paged final : public Allocator {
     return !own || (settled && settled->size < own->size) ? settled : own;
   }
 
-  bool is_too_risky(Interval block) const {
-    if (is_small(block.size())) return false;
+  size_t added_risk(Interval block) const {
     const auto [first, second] = pages_.newly_at_risk(block);
-    return first.size() && pages_.risk() + first.size() + second.size() > risk_budget();
+    return first.size() + second.size();
+  }
+
+  bool is_too_risky(Interval block) const {
+    const size_t added = is_small(block.size()) ? 0 : added_risk(block);
+    return added && pages_.risk() + added > risk_budget();
   }
 
   Piece* take_from(Range* range, size_t size) {
@@ -154,14 +166,17 @@ class Paged final : public Allocator {
     most_in_use_ = std::max(most_in_use_, in_use_);
   }
 
-  // In order of cost: new pages under the ceiling, another stream's block behind an event, then waiting
-  // for the device and moving pages. The ceiling is an aim; only the limit refuses.
+  // In order of cost: new pages under the ceiling, another stream's block behind an event, the stream's own
+  // free pages, then any free pages after a wait for the device. The ceiling is an aim; only the limit
+  // refuses.
   Piece* obtain_under(size_t ceiling, size_t size, Queue& queue) {
     for (;;) {
       Placement placement = place(size, queue);
       if (needs_room(placement, ceiling)) {
         if (Piece* piece = borrow(size, queue)) return piece;
-        if (queues_.synchronize()) make_room(placement = place(size, queue), ceiling);
+        move_own_pages(placement, queue, ceiling);
+        if (needs_room(placement, ceiling) && queues_.synchronize())
+          make_room(placement = place(size, queue), ceiling);
       }
       if (fill_holes(placement, ceiling)) return hand_out(placement);
     }
@@ -186,6 +201,43 @@ class Paged final : public Allocator {
     if (is_too_risky(placement.block)) split_pages_around(placement, ceiling);
     const size_t wanted = gauges_.held - pages_.spare_bytes() + unmapped_bytes(placement);
     if (wanted > ceiling) unmap_free_pages(wanted - ceiling, placement.block);
+  }
+
+  // Fills the holes with free pages that the queue may use, as far as they fit and the ceiling calls for it.
+  // Stream order protects such a page at any address, so the device goes on working meanwhile.
+  void move_own_pages(const Placement& placement, Queue& queue, size_t ceiling) {
+    if (!queues_.has_device() || gauges_.held > ceiling || is_too_risky(placement.block)) return;
+    const size_t wanted = gauges_.held + unmapped_bytes(placement) - ceiling;
+    const std::vector<Move> moves = plan_moves(placement, queue, wanted);
+    const std::shared_ptr<DeviceMark> mark = moves.empty() ? nullptr : queues_.mark_device();
+    if (!mark) return;
+    Arena& arena = arena_for(placement.block.size());
+    for (const Move& move : moves) {
+      move.arena->prepare_claim(2), arena.prepare_claim(2);
+      pages_.move(move.page, move.target.start, mark);
+      move.arena->make_hole(move.arena->claim(move.origin, move.page));
+      arena.release(arena.claim(placement.origin, move.target), queue);
+    }
+  }
+
+  std::vector<Move> plan_moves(const Placement& placement, const Queue& queue, size_t wanted) {
+    const Interval block = placement.block;
+    const size_t risk_left = risk_budget() - std::min(risk_budget(), pages_.risk() + added_risk(block));
+    // Small blocks are not counted as sharers, so they get no large page.
+    Gaps gaps(block, granule_, is_small(block.size()) ? 0 : risk_left);
+    for (const Interval part : arena_for(block.size()).holes_in(placement))
+      gaps.add(whole_granules(part), Arena::around(placement.origin, part.start)->interval());
+    std::vector<Move> moves;
+    for_each_donor(queue, [&](Arena& arena, Range* range) {
+      const std::vector<Interval> pages = pages_.pages_within(range->interval());
+      Range* const origin = Arena::place_at(range, 0).origin;
+      for (auto page = pages.rbegin(); gaps.filled() < wanted && page != pages.rend(); ++page) {
+        if (page->overlaps(block)) continue;
+        if (const auto target = gaps.fit(page->size())) moves.push_back({&arena, origin, *page, *target});
+      }
+      return gaps.filled() < wanted;
+    });
+    return moves;
   }
 
   Piece* borrow(size_t size, const Queue& queue) {
@@ -284,18 +336,26 @@ class Paged final : public Allocator {
     }
   }
 
-  // From the smallest ranges first. Those under two granules come last: many may hold no whole page.
-  void unmap_free_pages(size_t wanted, Interval keep) {
+  // The free ranges that the queue may use, for as long as `visit` gives true. The smallest come first, but
+  // those under two granules last: many may hold no whole page.
+  template <class Visit>
+  void for_each_donor(const Queue& queue, Visit visit) {
     for (const Interval sizes : {Interval{2 * granule_, SIZE_MAX}, Interval{granule_, 2 * granule_}}) {
-      for (Range::Entry after{sizes.start, 0, nullptr}; wanted;) {
-        Range *small = small_.settled_after(after), *large = large_.settled_after(after);
+      for (Range::Entry after{sizes.start, 0, nullptr};;) {
+        Range *small = small_.free_after(after, queue), *large = large_.free_after(after, queue);
         const bool is_small_next = small && (!large || small->entry() < large->entry());
         Range* range = is_small_next ? small : large;
         if (!range || range->size >= sizes.end) break;
         after = range->entry();
-        wanted = unmap_pages_of(is_small_next ? small_ : large_, range, wanted, keep);
+        if (!visit(is_small_next ? small_ : large_, range)) return;
       }
     }
+  }
+
+  void unmap_free_pages(size_t wanted, Interval keep) {
+    for_each_donor(queues_.settled(), [&](Arena& arena, Range* range) {
+      return (wanted = unmap_pages_of(arena, range, wanted, keep)) > 0;
+    });
   }
 
   // From the far end, as blocks go to the near one. Returns what is still wanted.

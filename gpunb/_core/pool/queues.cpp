@@ -67,6 +67,16 @@ CaptureFence::~CaptureFence() {
   if (holds_) --fences;
 }
 
+std::shared_ptr<DeviceMark> DeviceMark::record() {
+  auto mark = std::make_shared<DeviceMark>();
+  cu::Handle context = nullptr;
+  cu::current_context(&context);
+  const cu::Status status = cu::record_context.attempt(context, mark->event_);
+  if (status == cu::kNotFound || status == cu::kNotSupported) return nullptr;
+  if (status) cu::fail(cu::record_context.name, status);
+  return mark;
+}
+
 StreamQueues::StreamQueues(Gpu* gpu, bool host_can_reach, Settle settle)
     : gpu_(gpu),
       host_can_reach_(host_can_reach),
@@ -178,6 +188,12 @@ bool StreamQueues::synchronize() {
   ++synchronizations_;
   for (Queue* queue : finished) settle_(*queue);
   return true;
+}
+
+std::shared_ptr<DeviceMark> StreamQueues::mark_device() const {
+  const std::vector<Gpu*> gpus = gpus_in_reach();
+  const CaptureFence fence;
+  return gpus.size() > 1 || !fence || is_anything_capturing(gpus) ? nullptr : DeviceMark::record();
 }
 
 std::vector<Gpu*> StreamQueues::gpus_in_reach() const {

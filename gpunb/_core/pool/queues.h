@@ -57,6 +57,22 @@ class CaptureFence {
   bool holds_;
 };
 
+// A point behind all the work that the current device had been given, on any stream.
+class DeviceMark {
+ public:
+  // Null if the driver is too old. It would break a graph capture.
+  static std::shared_ptr<DeviceMark> record();
+
+  DeviceMark() { cu::create_event(&event_, cu::kEventDisableTiming); }
+  DeviceMark(const DeviceMark&) = delete;
+  ~DeviceMark() { cu::destroy_event.attempt(event_); }
+
+  void wait() const { cu::synchronize_event(event_); }
+
+ private:
+  cu::Handle event_ = nullptr;
+};
+
 // The queues of one pool, and all that it knows about the order of work on them.
 // Apart from identify(), it needs the pool's lock, and the pool's device current.
 class StreamQueues {
@@ -70,6 +86,7 @@ class StreamQueues {
 
   // Free memory that no queued work can touch is kept on this queue.
   Queue& settled() { return settled_; }
+  bool has_device() const { return gpu_; }
 
   StreamIdentity identify(cu::Stream handle) const {
     return gpu_ && handle > cu::kLegacyStream ? identify_slowly(handle) : StreamIdentity{};
@@ -97,6 +114,8 @@ class StreamQueues {
   // Waits for every device that can reach the memory, then settles all queues but those of living graphs.
   // False, with nothing done, during a capture, which it would break.
   bool synchronize();
+  // For waiting later in place of now. Null during a capture, and if a peer can reach the memory.
+  std::shared_ptr<DeviceMark> mark_device() const;
   // Lets go of the streams that have no memory here.
   void drop_unused(const Queue* keep) noexcept;
 

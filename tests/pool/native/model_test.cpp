@@ -298,6 +298,22 @@ void stream_order(const Setup& setup) {
   CHECK(pretend_synchronizations() == waits);
 }
 
+void moves_without_waiting(const Setup& setup) {
+  if (setup.memory != Memory::kDevice || setup.kind != Kind::kPaged) return;
+  Model model(setup, 128 * kMiB);
+  const Stream own = Stream::create(true);
+  const size_t waits = pretend_synchronizations();
+  model.allocate(48 * kMiB, own);
+  model.allocate(16 * kMiB, own), model.allocate(48 * kMiB, own);
+  CHECK(model.free_one(2) && model.free_one(0));
+  model.allocate(112 * kMiB, own);
+  model.check_figures();
+  // The pages go back, over the mappings that they left behind.
+  CHECK(model.free_one(1) && model.allocate(64 * kMiB, own) && model.allocate(48 * kMiB, own));
+  CHECK(model.free_one(0) && model.allocate(16 * kMiB, own));
+  CHECK(pretend_synchronizations() == waits);
+}
+
 // With no announcement, as when a library other than CuPy captures.
 void unannounced_capture(const Setup& setup) {
   if (setup.memory == Memory::kHost) return;
@@ -330,13 +346,15 @@ void streams_are_let_go(const Setup& setup) {
 }  // namespace
 
 int main(int count, char** arguments) {
-  const std::map<std::string, void (*)(const Setup&)> scenarios{{"one_thread", one_thread},
-                                                                {"many_threads", many_threads},
-                                                                {"each_call_fails", each_call_fails},
-                                                                {"lost_context", lost_context},
-                                                                {"stream_order", stream_order},
-                                                                {"unannounced_capture", unannounced_capture},
-                                                                {"streams_are_let_go", streams_are_let_go}};
+  const std::map<std::string, void (*)(const Setup&)> scenarios{
+      {"one_thread", one_thread},
+      {"many_threads", many_threads},
+      {"each_call_fails", each_call_fails},
+      {"lost_context", lost_context},
+      {"stream_order", stream_order},
+      {"moves_without_waiting", moves_without_waiting},
+      {"unannounced_capture", unannounced_capture},
+      {"streams_are_let_go", streams_are_let_go}};
   CHECK(count == 2);
   for (const Setup& setup : kSetups) {
     std::fprintf(stderr, "%s\n", setup.name);

@@ -47,11 +47,13 @@ struct Use {
   size_t stream;
   uint64_t tick;
   Graph* graph;
+  bool is_by_alias = false;  // it reaches these pages through other addresses
 };
 
 struct Region {
   size_t size;
   bool is_open;
+  uint64_t page = 0;
 };
 
 struct Machine {
@@ -89,8 +91,8 @@ size_t uncaptured(uintptr_t handle) {
   return stream;
 }
 
-void finish(size_t stream) {
-  for (const auto& [other, tick] : m.streams[stream].clock)
+void finish(const Clock& clock) {
+  for (const auto& [other, tick] : clock)
     m.streams[other].finished = std::max(m.streams[other].finished, tick);
   m.uses.remove_if([](const Use& use) { return !use.graph && use.tick <= m.streams[use.stream].finished; });
 }
@@ -122,6 +124,21 @@ void launch(uintptr_t handle, uintptr_t start, size_t size) {
   require_mapped(start, start + size);
   require_ordered(&stream, start, start + size, "memory was reused before earlier work on it");
   m.uses.push_back({start, start + size, index, stream.capture ? 0 : ++stream.clock[index], stream.capture});
+}
+
+// A page's earlier addresses take no new work, and work on them counts at the new one too.
+void open_region(uintptr_t address) {
+  Region& opened = m.regions.at(address);
+  for (auto& [start, region] : m.regions) {
+    if (start == address || region.page != opened.page || !std::exchange(region.is_open, false)) continue;
+    for (const Use& use : m.uses) {
+      const uintptr_t from = std::max(use.start, start), to = std::min(use.end, start + region.size);
+      if (from < to)
+        m.uses.push_front(
+            {from - start + address, to - start + address, use.stream, use.tick, use.graph, true});
+    }
+  }
+  opened.is_open = true;
 }
 
 uintptr_t map_anywhere(size_t size) {
@@ -188,7 +205,7 @@ void pretend_destroy_stream(uintptr_t stream) {
 }
 void pretend_finish(uintptr_t stream) {
   LOCKED;
-  finish(stream_of(stream));
+  finish(m.streams[stream_of(stream)].clock);
 }
 void pretend_launch(uintptr_t stream, uintptr_t address, size_t size) {
   LOCKED;
@@ -283,7 +300,7 @@ int cuCtxSynchronize() {
     require(!m.streams[index].capture, "the device was synchronised during a capture");
     m.streams[index].finished = m.streams[index].clock[index];
   }
-  finish(0);
+  finish({});
   return ++m.synchronizations, 0;
 }
 
@@ -349,6 +366,7 @@ int cuMemCreate(uint64_t* page, size_t size, const void*, uint64_t) {
 int cuMemRelease(uint64_t page) {
   GIVES_BACK;
   require(m.pages.count(page), "an unknown page was released");
+  for (const auto& [start, region] : m.regions) require(region.page != page, "a mapped page was released");
   return m.held -= m.pages.extract(page).mapped(), 0;
 }
 int cuMemMap(uintptr_t address, size_t size, size_t, uint64_t page, uint64_t) {
@@ -358,13 +376,13 @@ int cuMemMap(uintptr_t address, size_t size, size_t, uint64_t page, uint64_t) {
   const auto after = m.regions.lower_bound(address + size);
   require(after == m.regions.begin() || std::prev(after)->first + std::prev(after)->second.size <= address,
           "pages overlap");
-  return m.regions[address] = {size, false}, 0;
+  return m.regions[address] = {size, false, page}, 0;
 }
 int cuMemSetAccess(uintptr_t address, size_t size, const cu::Access*, size_t) {
   IN_CONTEXT;
   for (uintptr_t at = address; at != address + size; at += m.regions[at].size) {
     require(m.regions.count(at), "access was set on something other than whole pages");
-    m.regions[at].is_open = true;
+    open_region(at);
   }
   return 0;
 }
@@ -372,6 +390,7 @@ int cuMemUnmap(uintptr_t address, size_t size) {
   IN_CONTEXT;
   require(m.regions.count(address) && m.regions.extract(address).mapped().size == size,
           "a page must be unmapped whole");
+  m.uses.remove_if([&](const Use& use) { return use.is_by_alias && use.start - address < size; });
   require_ordered(nullptr, address, address + size, "a page was unmapped under unfinished work");
   return madvise((void*)address, size, MADV_DONTNEED), 0;
 }
@@ -431,7 +450,7 @@ int cuStreamGetId(uintptr_t stream, uint64_t* id) {
 }
 int cuStreamSynchronize(uintptr_t stream) {
   IN_CONTEXT;
-  return finish(uncaptured(stream)), 0;
+  return finish(m.streams[uncaptured(stream)].clock), 0;
 }
 int cuStreamQuery(uintptr_t handle) {
   IN_CONTEXT;
@@ -452,6 +471,18 @@ int cuEventDestroy_v2(void* event) {
 int cuEventRecord(void* event, uintptr_t stream) {
   IN_CONTEXT;
   return *m.events.at(event) = m.streams[uncaptured(stream)].clock, ++m.events_recorded, 0;
+}
+int cuCtxRecordEvent(void*, void* event) {
+  IN_CONTEXT;
+  for (size_t index = 0; index < m.streams.size(); ++index) {
+    require(!m.streams[index].capture, "the device was marked during a capture");
+    (*m.events.at(event))[index] = m.streams[index].clock[index];
+  }
+  return 0;
+}
+int cuEventSynchronize(void* event) {
+  IN_CONTEXT;
+  return finish(*m.events.at(event)), 0;
 }
 int cuStreamWaitEvent(uintptr_t stream, void* event, unsigned) {
   IN_CONTEXT;
