@@ -17,5 +17,6 @@ void bind_cupy_allocator(nanobind::module_& module);
 void bind_numpy_allocator(nanobind::module_& module);
 void bind_vacancies(nanobind::module_& module);
 void bind_sleepers(nanobind::module_& module);
+void bind_spinner(nanobind::module_& module);
 
 }  // namespace gpunb

@@ -36,4 +36,5 @@ NB_MODULE(native, module) {
   gpunb::bind_numpy_allocator(module);
   gpunb::bind_vacancies(module);
   gpunb::bind_sleepers(module);
+  gpunb::bind_spinner(module);
 }

@@ -71,7 +71,7 @@ class StreamCalls:
 
     def is_idle(self, stream: int) -> bool:
         status = self._query_stream(stream)
-        if status != _NOT_READY:
+        if status and status != _NOT_READY:
             self._check(status)
         return not status
 
@@ -94,10 +94,12 @@ class StreamCalls:
         self._waiting.cuEventDestroy_v2(c_void_p(event))
 
     def record(self, event: int, stream: int) -> None:
-        self._check(self._record(event, stream))
+        if status := self._record(event, stream):
+            self._check(status)
 
     def wait(self, stream: int, event: int) -> None:
-        self._check(self._wait(stream, event, 0))
+        if status := self._wait(stream, event, 0):
+            self._check(status)
 
     def has_passed(self, event: int) -> bool:
         """Work on a failed device is over."""

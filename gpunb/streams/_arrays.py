@@ -8,7 +8,6 @@ import math
 import threading
 import types
 from collections import deque
-from collections.abc import Iterable
 from concurrent.futures import Executor, Future
 from typing import Any
 
@@ -71,12 +70,21 @@ def is_array(thing: object) -> bool:
 
 def find(thing: object) -> list[Any]:
     """All the arrays in ``thing``: in containers, attributes and closures, and named by functions."""
-    return _walk([thing], math.inf)
+    return [thing] if _kind(type(thing)) is _IS_ARRAY else _walk([thing], math.inf)
 
 
 def in_call(fn: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """What to hold so that a call's arrays outlive any change to the containers and variables they are in."""
-    return _walk([*args, *kwargs.values()], ARGUMENT_ITEMS) + _walk([fn], FUNCTION_ITEMS)
+    given = (*args, *kwargs.values()) if kwargs else args
+    # Most calls have nothing to look into, and walking them would cost more than a brief task.
+    found = []
+    for thing in (*given, *_used_by(fn)) if type(fn) is types.FunctionType else (*given, fn):
+        kind = _kind(type(thing))
+        if kind is _IS_ARRAY:
+            found.append(thing)
+        elif kind is not _IS_BARREN:
+            return _walk([*given], ARGUMENT_ITEMS) + _walk([fn], FUNCTION_ITEMS)
+    return found
 
 
 def _walk(level: list[Any], budget: float) -> list[Any]:
@@ -107,8 +115,10 @@ def _walk(level: list[Any], budget: float) -> list[Any]:
 
 def _used_by(function: Any) -> list[object]:
     """A function refers to variables, not values: rebinding one would free an array that is in use."""
-    named = map(function.__globals__.get, function.__code__.co_names)
-    used = [value for value in named if value is not None and _kind(type(value)) is _IS_ARRAY]
+    used = []
+    for value in map(function.__globals__.get, function.__code__.co_names):
+        if value is not None and _kind(type(value)) is _IS_ARRAY:
+            used.append(value)
     if function.__closure__:
         used += gc.get_referents(*function.__closure__)
     if function.__defaults__:
@@ -125,10 +135,6 @@ def nbytes(thing: object) -> int:
     except RuntimeError:  # a sparse tensor
         return 0
     return size if type(size) is int else 0
-
-
-def bytes_by_id(things: Iterable[object]) -> dict[int, int]:
-    return {id(thing): nbytes(thing) for thing in things}
 
 
 def device_of(array: Any) -> str | None:

@@ -6,11 +6,12 @@ A method that is not abstract does what is right for the host.
 # ruff: noqa: B027
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from gpunb.streams._interface import EventBase, StreamBase
+from gpunb.streams._libraries import ArrayLibrary
 
 
 class Mark(ABC):
@@ -78,12 +79,12 @@ class WorkQueue(ABC):
                 "it relies on events that the host can query"
             )
 
-    def for_any_thread(self) -> "WorkQueue":
-        """A queue whose marks come after this one's work, whichever thread records them."""
-        return self
+    def begin_reading(self, array: object) -> "WorkQueue":
+        """Tell the array's library that this stream uses it, if the library can be told.
 
-    def note_reading(self, array: object) -> None:
-        """Tell the array's library that this stream uses it, if the library can be told."""
+        Returns a queue whose marks come after this one's work, whichever thread records them.
+        """
+        return self
 
     def trim(self) -> None:
         """Give back the memory that pools have cached for this stream."""
@@ -95,6 +96,10 @@ class StreamDevice(ABC):
     name: str
     #: True of a GPU in a forked child, where it cannot be used.
     is_inherited = False
+    #: Whether a task only queues its work, and so tends to return at once.
+    has_brief_tasks = False
+    #: Whether there is no other device of this kind.
+    is_alone = True
 
     @abstractmethod
     def new_stream(self, name: str | None) -> StreamBase: ...
@@ -132,9 +137,6 @@ class StreamDevice(ABC):
         """The calling thread's current device, among those of this kind."""
         return self
 
-    def base_of(self, array: object) -> object | None:
-        """For an array whose block can be reused too early, the array that its views keep alive."""
-
-    def block_of(self, array: object) -> Callable[[], object]:
-        """For such an array, a function to call as it dies. What that returns keeps its memory in use."""
-        raise NotImplementedError
+    def array_libraries(self) -> Sequence[ArrayLibrary]:
+        """The imported libraries whose blocks can be reused too early."""
+        return ()

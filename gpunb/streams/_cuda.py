@@ -43,6 +43,7 @@ class _RecycledMark(_EventMark):
     """A mark whose event serves another once it dies. A stream waits for a record, not for the event."""
 
     ptr = 0
+    _has_passed = False
 
     def __init__(self, device: "GpuDevice", timed: bool) -> None:
         self._device, self._spares = device, device.spare_events[timed]
@@ -50,6 +51,13 @@ class _RecycledMark(_EventMark):
             self.ptr = self._spares.pop()
         except IndexError:
             self.ptr = device.call(device.calls.create_event, timed)
+
+    def passed(self) -> bool:
+        """It is recorded once, so the device is not asked again."""
+        if not self._has_passed:
+            device = self._device
+            self._has_passed = not self.ptr or device.call_anywhere(device.calls.has_passed, self.ptr)
+        return self._has_passed
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         event, self.ptr = self.ptr, 0
@@ -66,7 +74,8 @@ class CudaQueue(WorkQueue):
         self.ptr, self.ordinal = ptr, device.ordinal
         super().__init__(device, stream, (device.ordinal, streams.identity(ptr)))
         # Which stream a default handle names depends on the current device.
-        self._call = device.call if ptr <= PER_THREAD_DEFAULT else device.call_anywhere
+        is_ambiguous = ptr <= PER_THREAD_DEFAULT and not device.is_alone
+        self._call = device.call if is_ambiguous else device.call_anywhere
 
     @property
     def name(self) -> str:
@@ -77,7 +86,8 @@ class CudaQueue(WorkQueue):
     def mark(self, timed: bool = False) -> _EventMark:
         mark = _RecycledMark(self.device, timed)
         self._call(self.device.calls.record, mark.ptr, self.ptr)
-        mark.queue = self if timed else None
+        if timed:
+            mark.queue = self
         return mark
 
     def wait(self, mark: Mark) -> None:
@@ -109,13 +119,12 @@ class CudaQueue(WorkQueue):
         if self.ptr >= PER_THREAD_DEFAULT:  # the legacy default stream cannot be captured
             super().refuse_capture(action)
 
-    def for_any_thread(self) -> WorkQueue:
+    def begin_reading(self, array: object) -> WorkQueue:
         # The legacy default stream waits for every thread's default stream.
-        return self.device.default_queue if self.ptr == PER_THREAD_DEFAULT else self
-
-    def note_reading(self, array: object) -> None:
+        reader = self.device.default_queue if self.ptr == PER_THREAD_DEFAULT else self
         if torch := self.device.libraries.torch:
-            torch.note_reading(array, self)
+            torch.note_reading(array, reader)
+        return reader
 
     def trim(self) -> None:
         """PyTorch cannot release one stream's cache. That serves the next stream to get this handle."""
@@ -163,11 +172,13 @@ class _Activation:
 
     def _restore(self) -> None:
         device = self._queue.device
-        device.bind()
+        if not device.is_alone:
+            device.bind()  # the block may have switched to another
         for library, outer in self._entered:
             library.leave(outer)
         device.chosen.queue = self._outer_queue
-        device.leave(self._outer_context)
+        if self._outer_context is not None:
+            device.leave(self._outer_context)
 
 
 class CudaStream(StreamBase):
@@ -300,9 +311,12 @@ class CudaEvent(EventBase):
 
 
 class GpuDevice(StreamDevice):
+    has_brief_tasks = True
+
     def __init__(self, ordinal: int, calls: StreamCalls, libraries: ImportedLibraries) -> None:
         self.ordinal, self.name = ordinal, devices.cuda(ordinal)
         self.calls, self.libraries = calls, libraries
+        self.is_alone = calls.device_count == 1
         self.default_queue = CudaQueue(self, 0, None)
         self.chosen = _ChosenQueue()
         #: Untimed events, then timed ones.
@@ -413,17 +427,10 @@ class GpuDevice(StreamDevice):
         driver.set_capture_mode()
 
     def peer(self) -> StreamDevice:
-        return gpus.current()
+        return self if self.is_alone else gpus.current()
 
-    def base_of(self, array: object) -> object | None:
-        for library in self.libraries.find():
-            if (base := library.base_of(array)) is not None:
-                return base  # type: ignore[no-any-return]
-        return None
-
-    def block_of(self, array: object) -> Callable[[], object]:
-        owner = next(library for library in self.libraries.find() if library.base_of(array) is not None)
-        return owner.block_of(array)
+    def array_libraries(self) -> tuple[ArrayLibrary, ...]:
+        return self.libraries.find()
 
 
 class GpuTable:

@@ -25,7 +25,7 @@ def resolve(device: DeviceLike = None) -> StreamDevice:
     if device is None:
         if _host.is_current() or not (has_cupy() or sys.modules.get("torch")) or gpus.why_none():
             return _host.HOST
-        return gpus.current() if gpus.libraries.find() or has_cupy() else _host.HOST
+        return gpus.current() if has_cupy() or gpus.libraries.find() else _host.HOST
     name = selection.resolve_device(device)
     if name == devices.HOST:
         return _host.HOST

@@ -4,14 +4,15 @@ import functools
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any, ParamSpec, TypeVar
 
 from gpunb.streams import _devices, _random, _threads
 from gpunb.streams._backend import StreamDevice
+from gpunb.streams._future import StreamFuture
 from gpunb.streams._holds import holds
-from gpunb.streams._task import Task
+from gpunb.streams._task import Call, Prerequisites, Task
 from gpunb.streams._workers import WorkerGroup
 
 _P = ParamSpec("_P")
@@ -67,17 +68,30 @@ class StreamExecutor(Executor):
             self._groups.append(
                 WorkerGroup(size, lambda: f"{thread_name_prefix or 'worker'} {next(numbers)}", setup)
             )
-        self._turns = itertools.cycle(list(zip(self._groups, places, strict=True)))
+        self._places = itertools.cycle(list(zip(self._groups, places, strict=True)))
         for group in self._groups:
             weakref.finalize(self, group.close)
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """Run ``fn(*args, **kwargs)`` in a worker, after the work that this thread has queued."""
-        group, device = next(self._turns)
-        task = Task((fn, args, kwargs), device or _devices.resolve(), _random.task_scope(self._submitted))
-        future = task.future
-        group.add(task)
+        return self._submit((fn, args, kwargs), {})
+
+    def _submit(self, call: Call, known: dict[WorkerGroup, Prerequisites]) -> Future[Any]:
+        group, device = next(self._places)
+        after = known.get(group)
+        if after is None:
+            after = known[group] = Prerequisites(device or _devices.resolve())
+        future: StreamFuture[Any] = StreamFuture(group.turns)
+        group.add(Task(call, after, _random.task_path(self._submitted), future))
         return future
+
+    def map(self, fn: Callable[..., _T], *iterables: Iterable[Any], **options: Any) -> Iterator[_T]:
+        """As for any executor. Over lists, tuples and ranges, the tasks are submitted all at once."""
+        # Any other iterable may queue work, or take its time, between one item and the next.
+        is_at_hand = all(type(each) in (list, tuple, range) for each in iterables)
+        if not is_at_hand or "buffersize" in options or type(self).submit is not StreamExecutor.submit:
+            return super().map(fn, *iterables, **options)
+        return _Batch(self).map(fn, *iterables, **options)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As for any executor. Waiting includes the tasks' work on the GPU, and releasing the streams."""
@@ -87,6 +101,17 @@ class StreamExecutor(Executor):
             for group in self._groups:
                 group.join()
             holds.settle()
+
+
+class _Batch(Executor):
+    """Submits tasks between which the caller queues nothing, so that they share their prerequisites."""
+
+    def __init__(self, executor: StreamExecutor) -> None:
+        self._executor = executor
+        self._known: dict[WorkerGroup, Prerequisites] = {}
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        return self._executor._submit((fn, args, kwargs), self._known)
 
 
 def _resolve_all(devices: Iterable[_devices.DeviceLike]) -> list[StreamDevice]:

@@ -30,6 +30,7 @@ _LONGEST_PAUSE = 0.02
 #: The background thread is too slow for large arrays. After this many bytes, a thread at work sweeps too.
 _SWEEP_BYTES = 32 << 20
 _LARGE_BYTES = 1 << 20
+_MANY_HOLDS = 16
 
 _Bind = Callable[[StreamDevice], object]
 
@@ -40,19 +41,24 @@ class _Backlog:
     def __init__(self, device: StreamDevice) -> None:
         self.device = device
         #: A mark, `bytes_added` as it stood with this hold, and what is held.
-        self.holds: deque[tuple[Mark, int, object]] = deque()
+        self.holds: deque[tuple[Mark, int, object, object]] = deque()
         self.bytes_added = self.bytes_released = 0
-        self._latest_sizes: dict[int, int] = {}
+        self._latest_ids: set[int] = set()
         # Held while objects die, so that whoever gets it next knows that their memory is back.
         self._releasing = threading.RLock()
 
-    def add(self, mark: Mark, objects: object, sizes: dict[int, int]) -> int:
+    def add(self, mark: Mark, objects: object, arrays: Sequence[object]) -> int:
         # An array that one piece of work after another uses, such as a model, is counted once.
-        counted = self._latest_sizes if self.holds else ()
-        added = sum([size for key, size in sizes.items() if key not in counted])
-        self._latest_sizes = sizes
+        counted = self._latest_ids if self.holds else ()
+        ids = self._latest_ids = set()
+        added = 0
+        for array in arrays:
+            key = id(array)
+            if key not in counted and key not in ids:
+                added += _arrays.nbytes(array)
+            ids.add(key)
         self.bytes_added += added
-        self.holds.append((mark, self.bytes_added, objects))
+        self.holds.append((mark, self.bytes_added, objects, arrays))
         return added
 
     def release(self) -> None:
@@ -104,14 +110,15 @@ class ArrayHolds:
 
     def hold(self, queue: WorkQueue, mark: Mark, objects: object, arrays: Sequence[object] = ()) -> None:
         """Keep ``objects`` and ``arrays`` alive until ``mark``, at the end of ``queue``, has passed."""
-        sizes = _arrays.bytes_by_id(arrays)
         with self._lock:
             backlog = self._backlogs.get(queue.key)
             if backlog is None:
                 backlog = self._backlogs[queue.key] = _Backlog(queue.device)
-            self._bytes_since_sweep += backlog.add(mark, (objects, arrays), sizes)
-        self.start()
-        self._wake()
+            self._bytes_since_sweep += backlog.add(mark, objects, arrays)
+        if self._thread is None:
+            self.start()
+        if self._asleep:
+            self._wake()
 
     @contextlib.contextmanager
     def holding(self, queue: WorkQueue, objects: object, arrays: list[Any]) -> Iterator[None]:
@@ -126,15 +133,25 @@ class ArrayHolds:
             raise
         self.hold(queue, queue.mark(), objects, arrays)
 
-    def make_room(self, queue: WorkQueue) -> None:
-        """Let go of what ``queue`` has finished with, and wait while it holds too much."""
+    def has_room(self, queue: WorkQueue) -> bool:
+        """Let go of what ``queue`` has finished with, and say whether it may hold more."""
         if backlog := self._backlogs.get(queue.key):
-            backlog.release()
-            while len(backlog.holds) > BACKLOG_FLOOR and (oldest := backlog.oldest_if_too_long()):
-                oldest.block()
+            held = backlog.bytes_added - backlog.bytes_released
+            # Asking the device is worth its time only once there is much to let go of.
+            if held >= _LARGE_BYTES or held > BACKLOG_BYTES or len(backlog.holds) >= _MANY_HOLDS:
                 backlog.release()
+                if held > BACKLOG_BYTES and backlog.oldest_if_too_long():
+                    return False
         if self._bytes_since_sweep > _SWEEP_BYTES:
             self._sweep()
+        return True
+
+    def make_room(self, queue: WorkQueue) -> None:
+        """As ``has_room``, but wait until it may."""
+        while not self.has_room(queue):
+            backlog = self._backlogs.get(queue.key)
+            if oldest := backlog and backlog.oldest_if_too_long():
+                oldest.block()
 
     def hold_for_queued_work(self, queue: WorkQueue, objects: object, nbytes: int) -> None:
         """Keep ``objects`` alive for the work now queued on ``queue``. Safe in destructors."""
@@ -147,7 +164,8 @@ class ArrayHolds:
             batch = self._unmarked.setdefault(queue.key, (queue, []))
         batch[1].append(objects)
         self._bytes_since_sweep += nbytes
-        self._wake()
+        if self._asleep:
+            self._wake()
 
     def trim_soon(self, queue: WorkQueue) -> None:
         """Have the background thread trim ``queue``. Safe in destructors."""
@@ -190,8 +208,11 @@ class ArrayHolds:
         while not self._stopping:
             self._asleep = True
             if not (self._backlogs or self._unmarked or self._untrimmed):
+                fell_asleep = time.monotonic()
                 self._wakeups.get()
-                pause = _FIRST_PAUSE
+                # Each sweep takes the GIL from the threads at work, so a short lull does not quicken them.
+                if time.monotonic() - fell_asleep > _LONGEST_PAUSE:
+                    pause = _FIRST_PAUSE
                 continue
             self._asleep = False
             with contextlib.suppress(Empty):

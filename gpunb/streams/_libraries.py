@@ -54,13 +54,14 @@ class ArrayLibrary(ABC):
 
     @abstractmethod
     def block_of(self, array: Any) -> Callable[[], object]:
-        """See ``StreamDevice.block_of``."""
+        """For such a base, a function to call as it dies. What that returns keeps its memory in use."""
 
 
 class CupyLibrary(ArrayLibrary):
     def __init__(self, cupy: Any) -> None:
-        self._cupy, self._cuda = cupy, cupy.cuda
-        self._base = cupy.cuda.stream._BaseStream
+        self._cuda = cupy.cuda
+        self._base, self._array = cupy.cuda.stream._BaseStream, cupy.ndarray
+        self._current, self._pooled = cupy.cuda.get_current_stream, cupy.cuda.memory.PooledMemory
         #: Every pool that a block was seen to come from. Allocators can be wrapped, so only a block tells.
         self._pools: set[Callable[[], Any]] = {cupy.get_default_memory_pool}
 
@@ -82,14 +83,14 @@ class CupyLibrary(ArrayLibrary):
         return wrapper
 
     def current(self, ordinal: int) -> tuple[int, Any]:
-        stream = self._cuda.get_current_stream(ordinal)
+        stream = self._current(ordinal)
         return stream.ptr, stream
 
     def use(self, target: StreamRef) -> None:
         self._base.use(self._stream_for(target))
 
     def enter(self, target: StreamRef) -> Any:
-        outer = self._cuda.get_current_stream(target.ordinal)
+        outer = self._current(target.ordinal)
         # A `with` block of CuPy's goes back to the enclosing block's stream, and forgets any `use()`.
         self._base.__enter__(self._stream_for(target))
         return outer
@@ -102,9 +103,10 @@ class CupyLibrary(ArrayLibrary):
         return event.ptr if isinstance(event, self._cuda.Event) else None
 
     def base_of(self, array: Any) -> Any:
-        if not isinstance(array, self._cupy.ndarray):
+        if not isinstance(array, self._array):
             return None
-        return array.base if isinstance(array.base, self._cupy.ndarray) else array
+        base = array.base
+        return base if base is not None and isinstance(base, self._array) else array
 
     def block_of(self, array: Any) -> Callable[[], object]:
         block = array.data
@@ -117,7 +119,7 @@ class CupyLibrary(ArrayLibrary):
             self._note_pool(self._cuda.alloc(1).mem)
 
     def _note_pool(self, memory: Any) -> None:
-        if isinstance(memory, self._cuda.memory.PooledMemory) and memory.pool() is not None:
+        if isinstance(memory, self._pooled) and memory.pool() is not None:
             self._pools.add(memory.pool)
 
     def trim(self, target: StreamRef) -> None:

@@ -97,13 +97,13 @@ class _CallerScopes(threading.local):
 local = _CallerScopes()
 
 
-def task_scope(submitted: "itertools.count[int]") -> RandomScope:
-    """The scope of the task being submitted. Tasks submit in any order, so each numbers its own."""
+def task_path(submitted: "itertools.count[int]") -> tuple[int, ...]:
+    """The path of the task being submitted. Tasks submit in any order, so each numbers its own."""
     parent = local.task
     if parent is None:
-        return RandomScope((_TASK, next(submitted)))
+        return (_TASK, next(submitted))
     parent.tasks_submitted += 1
-    return RandomScope((*parent.path, parent.tasks_submitted))
+    return (*parent.path, parent.tasks_submitted)
 
 
 @functools.cache

@@ -21,6 +21,8 @@ _MANY_READERS = 64
 class ResultReaders:
     """The threads that fetched an array, and the streams that were current when they did."""
 
+    __slots__ = ("_array", "_queues", "_threads")
+
     def __init__(self, array: object) -> None:
         self._array = weakref.ref(array)
         self._queues: dict[Hashable, WorkQueue] = {}
@@ -34,15 +36,18 @@ class ResultReaders:
                     self._queues.pop(queue.key, None)
         self._threads.add(thread)
         for queue in queues:
-            reader = self._queues[queue.key] = queue.for_any_thread()
-            reader.note_reading(self._array())
+            self._queues[queue.key] = queue.begin_reading(self._array())
 
-    def queues(self) -> list[WorkQueue]:
+    def hold(self, block: object, nbytes: int) -> None:
+        """Keep ``block`` alive for the work that the readers have queued."""
         queues = self._queues.copy()
         # A thread may have made its own stream only after it fetched the array.
         for thread in self._threads.copy():
-            queues.update((queue.key, queue) for queue in thread.queues.copy().values())
-        return [queue for queue in queues.values() if not queue.retired]
+            if thread.queues:
+                queues.update({queue.key: queue for queue in thread.queues.copy().values()})
+        for queue in queues.values():
+            if not queue.retired:
+                holds.hold_for_queued_work(queue, block, nbytes)
 
 
 class _ResultGuard:
@@ -52,25 +57,24 @@ class _ResultGuard:
     by_array: ClassVar[dict[int, "_ResultGuard"]] = {}
     _producer: WorkQueue | None = None
 
-    def __init__(self, array: Any, find_block: Callable[[], object]) -> None:
+    def __init__(self, array: Any, find_block: Callable[[], object], producer: WorkQueue | None) -> None:
+        """It is of no use unless it has become the array's entry in ``by_array``."""
         self.readers = ResultReaders(array)
         self._block: Any = find_block
         self._nbytes = _arrays.nbytes(array)
         self._array_id = id(array)
-
-    def follow(self, array: object, producer: WorkQueue | None) -> None:
-        self._reference = weakref.ref(array, self._array_died)
-        self._producer = producer
-        if producer:
-            producer.results.add(id(self))
+        if self.by_array.setdefault(self._array_id, self) is self:  # two tasks can return one array
+            self._reference = weakref.ref(array, self._array_died)
+            self._producer = producer
+            if producer:
+                producer.results.add(id(self))
 
     def _array_died(self, _reference: object) -> None:
         if sys.is_finalizing():
             return
         del self.by_array[self._array_id], self._reference
         self._block = self._block()
-        for queue in self.readers.queues():
-            holds.hold_for_queued_work(queue, self, self._nbytes)
+        self.readers.hold(self, self._nbytes)
 
     def __del__(self) -> None:
         self._block = None
@@ -85,14 +89,13 @@ def guard(results: list[Any], arguments: list[Any], queue: WorkQueue) -> list[Re
     """Guard the arrays that a task on ``queue`` returned. Whoever fetches them joins their readers."""
     holds.start()
     readers = []
-    base_of = queue.device.base_of
-    # These were allocated elsewhere, so they do not delay the trimming of this stream.
-    borrowed = set(map(id, map(base_of, arguments)))
-    for array in map(base_of, results):
-        if array is not None:
-            fresh = _ResultGuard(array, queue.device.block_of(array))
-            found = _ResultGuard.by_array.setdefault(id(array), fresh)  # two tasks can return one array
-            if found is fresh:
-                fresh.follow(array, None if id(array) in borrowed else queue)
-            readers.append(found.readers)
+    for library in queue.device.array_libraries():
+        base_of = library.base_of
+        # These were allocated elsewhere, so they do not delay the trimming of this stream.
+        borrowed = set(map(id, map(base_of, arguments)))
+        for array in map(base_of, results):
+            if array is not None:
+                key = id(array)
+                _ResultGuard(array, library.block_of(array), None if key in borrowed else queue)
+                readers.append(_ResultGuard.by_array[key].readers)
     return readers

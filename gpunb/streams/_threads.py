@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 
-from gpunb.streams import _devices, _tracing
+from gpunb.streams import _devices, _spinning, _tracing
 from gpunb.streams._backend import Mark, StreamDevice, WorkQueue
 from gpunb.streams._holds import holds
 from gpunb.streams._interface import StreamBase
@@ -20,6 +20,22 @@ class ThreadQueues:
         self.ended = False
         #: The end of the latest task whose outcome the thread fetched.
         self.last_fetched: Mark | None = None
+        self.spinner: _spinning.Spinner | None = None
+        self._has_sought_spinner = False
+        self._bound: StreamDevice | None = None
+
+    def prepare_to_wait(self, device: StreamDevice) -> None:
+        """Get a spinner, if waiting for the device's tasks is worth one."""
+        if device.has_brief_tasks and not self._has_sought_spinner:
+            self.spinner, self._has_sought_spinner = _spinning.new_spinner(), True
+
+    def work_on(self, device: StreamDevice) -> WorkQueue:
+        """As ``on``, for a worker. The device stays current between its tasks."""
+        if device is not self._bound:
+            device.bind()
+            self.prepare_to_wait(device)
+            self._bound = device
+        return self.queues.get(device) or self.on(device)
 
     def on(self, device: StreamDevice) -> WorkQueue:
         queue = self.queues.get(device)
@@ -30,10 +46,12 @@ class ThreadQueues:
     def in_use(self, device: StreamDevice) -> list[WorkQueue]:
         """Where this thread queues work for ``device``: on the current streams, and on its own."""
         active, own = device.active_queues(), self.queues.get(device)
-        return active if own is None else [*(queue for queue in active if queue.key != own.key), own]
+        return active if own is None else [queue for queue in active if queue.key != own.key] + [own]
 
     def in_use_with(self, device: StreamDevice) -> list[WorkQueue]:
         """As ``in_use``, for both ``device`` and the thread's current device."""
+        if device.is_alone and not self.queues:
+            return device.active_queues()
         peer = device.peer()
         return self.in_use(device) if peer is device else self.in_use(device) + self.in_use(peer)
 

@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import gc
+import os
 import sys
 import threading
 import time
@@ -180,6 +181,21 @@ def test_tasks_are_shared_out_evenly_although_each_returns_at_once(pause, monkey
             gate.set()
     counts = collections.Counter(future.result() for future in futures)
     assert len(counts) == 4 and max(counts.values()) <= 7
+
+
+def test_turns_go_round_the_streams_and_leave_no_task_tied_to_a_core(monkeypatch):
+    def task(_):
+        time.sleep(0.0001)  # gives up the GIL, as a CUDA call does
+        return current().name, os.sched_getaffinity(0) == cores
+
+    for name, seconds in {"TURN": 0, "BRIEF": 5}.items():
+        monkeypatch.setattr(f"gpunb.streams._turns.{name}", seconds)
+    gate, cores = cuda.shut_gate(cupy.cuda.Stream.null), os.sched_getaffinity(0)
+    with StreamExecutor(4) as executor:
+        list(executor.map(threading.Barrier(4).wait, [10] * 4))
+        names, are_free = zip(*executor.map(task, range(400)), strict=True)
+        gate.set()
+    assert all(are_free) and len(set(names[20:60])) == 4
 
 
 def test_no_share_is_kept_for_a_worker_that_is_stuck():

@@ -42,6 +42,18 @@ def test_a_task_comes_after_what_its_submitter_had_queued(kind, stream, executor
         assert in_threads(submit) == [ONES]
 
 
+@pytest.mark.parametrize("gather", [list, iter])
+def test_mapped_tasks_come_after_the_work_that_made_their_items(kind, stream, executor, gather):
+    def produce(arrays):
+        for array in arrays:
+            producer.launch(kind.slow_fill, array, 1, SLOW / 5)
+            yield array
+
+    arrays = [kind.zeros() for _ in range(3)]
+    with executor(3) as pool, stream() as producer:
+        assert list(pool.map(kind.read, gather(produce(arrays)))) == [ONES] * 3
+
+
 def test_a_task_does_not_wait_for_other_streams(kind, stream, executor):
     with executor(1) as pool:
         pool.submit(kind.zeros).result()

@@ -119,6 +119,15 @@ def test_neither_submit_nor_result_waits_for_the_gpu(gpu, cupy):
         assert gpu.read(array) == [21] * 16
 
 
+def test_a_thread_that_has_never_used_cuda_is_ordered_both_ways(gpu, cupy):
+    array = gpu.zeros()
+    with StreamExecutor(1) as executor:
+        gpu.slow_fill(array, 1)
+        [future] = in_threads(lambda _: executor.submit(cupy.add, array, 1))
+        [result] = in_threads(lambda _: future.result())
+        assert not cupy.cuda.Stream.null.done and gpu.read(result) == [2] * 16
+
+
 @pytest.mark.parametrize("passed_as", ["argument", "nested argument", "closure"])
 def test_an_argument_is_not_reused_while_its_task_reads_it(gpu, cupy, pool, passed_as):
     def read_late(array):
