@@ -97,10 +97,10 @@ DataPointer allocate(void* allocator, size_t size) {
 
 // `size` is negative for a free. `used` and `held` are PyTorch's own counters, after the change.
 void report(void* data, int64_t size, size_t used, size_t held, TorchDevice device) {
-  const auto [origin, work] = size > 0 ? torch_stack::caller(size) : torch_stack::Caller{};
+  const torch_stack::Caller asker = size > 0 ? torch_stack::caller(size) : torch_stack::Caller{};
   record_on_card(device.index, used - size, held, [&](Ledger& ledger, PoolId pool) {
     if (size > 0) {
-      ledger.allocate(pool, uintptr_t(data), size, origin, work);
+      ledger.allocate(pool, uintptr_t(data), size, asker.origin, asker.work);
       if (ledger.is_tracing()) ledger.trace_request(uintptr_t(data), request);
     } else if (!ledger.release(uintptr_t(data))) {
       ledger.release_untracked(pool, -size);
@@ -111,9 +111,10 @@ void report(void* data, int64_t size, size_t used, size_t held, TorchDevice devi
 }
 
 void report_failure(int64_t size, size_t used, size_t held, TorchDevice device) {
-  const auto [origin, work] = torch_stack::caller(size);
-  record_on_card(device.index, used, held,
-                 [&](Ledger& ledger, PoolId pool) { ledger.note_failure(pool, size, origin, work); });
+  const torch_stack::Caller asker = torch_stack::caller(size);
+  record_on_card(device.index, used, held, [&](Ledger& ledger, PoolId pool) {
+    ledger.note_failure(pool, size, asker.origin, asker.work);
+  });
   original_report_failure(size, used, held, device);
 }
 
