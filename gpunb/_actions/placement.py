@@ -179,6 +179,8 @@ class PoolPlacer(Generic[_Pool]):
 
     @functools.cached_property
     def _cupy_hooks(self) -> CupyHooks:
+        # CuPy joins the recording as it is imported, which must not be from within its own package here.
+        importlib.import_module("cupy")
         from gpunb._libraries.cupy.pool_hooks import CupyHooks
 
         return CupyHooks()

@@ -1,5 +1,7 @@
 """The pool under CuPy, as far as no kernel has to run. Each test has a process of its own."""
 
+import sys
+
 import pytest
 from support.figures import GiB, MiB
 from support.figures import pool as row
@@ -12,6 +14,15 @@ def empty(nbytes):
     import cupy
 
     return cupy.empty(nbytes, "u1")
+
+
+def test_placing_the_pool_before_cupy_is_imported_still_records_it(card):
+    gpunb.start()
+    assert "cupy" not in sys.modules
+    use_pool(device="cuda:0")
+    use_pool("off")
+    array = empty(MiB)
+    assert (gpunb.status().notes, row("cuda:0").used) == ((), array.nbytes)
 
 
 def test_switching_in_mid_notebook_and_back(card):
