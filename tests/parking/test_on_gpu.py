@@ -5,6 +5,7 @@ import os
 import pytest
 
 import gpunb
+from gpunb._support import faults
 
 pytestmark = pytest.mark.gpu
 
@@ -45,7 +46,7 @@ def test_round_trips_amid_training_change_no_loss(isolated, monkeypatch):
         gpunb.resume()
 
     assert list(train(lambda: None)) == list(train(round_trip))
-    assert gpunb.status().notes == ()
+    assert not faults.switched_off
 
 
 def test_a_real_kernel_with_the_widget_open(new_kernel):

@@ -149,9 +149,13 @@ def test_a_local_array_on_a_real_card(isolated):
         out[0] = scratch[at[1]];
     }"""
     at, out = cupy.array([3, 5], "i4"), cupy.zeros(1, "f4")
-    free = cupy.cuda.runtime.memGetInfo()[0]
+    gpunb.start()
+    before = device("cuda:0").process
     with gpunb.profile() as p:
         cupy.RawKernel(source, "pick")((1,), (1,), (at, out))
         out.get()
-    assert p.outside(0) == pytest.approx(free - cupy.cuda.runtime.memGetInfo()[0], abs=4 * MiB)
+    assert p.outside(0) == pytest.approx(device("cuda:0").process - before, abs=4 * MiB)
+    card = cupy.cuda.Device().attributes
+    threads = card["MultiProcessorCount"] * card["MaxThreadsPerMultiProcessor"]
+    assert p.outside(0) == pytest.approx(3072 * threads, rel=0.05)
     assert "went to kernels' local arrays" in repr(p)

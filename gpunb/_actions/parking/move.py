@@ -11,8 +11,8 @@ from gpunb._reports.parking import MoveUnderWay
 
 ANNOUNCED_BYTES = 2 << 30
 _SEND_SECONDS = 0.02
-#: As measured on an H200.
-_BYTES_PER_SECOND = {"Parking": 2 << 30, "Resuming": 5 << 30}
+#: As measured on an H100.
+_BYTES_PER_SECOND = {"Parking": 1.5e9, "Resuming": 3.5e9}
 
 
 @contextlib.contextmanager

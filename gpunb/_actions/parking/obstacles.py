@@ -30,13 +30,15 @@ _CARD_LOOPS = ("torch.utils.data._utils.pin_memory", "gpunb.streams._workers")
 _LEGACY_STREAM = 1
 
 
-def machine_obstacles(cards: list[int]) -> Iterator[str]:
+def machine_obstacles(cards: list[int], sleepers: Sleepers) -> Iterator[str]:
     if problem := nvml.problem():
         yield f"{problem}, so the room for coming back could not be checked"
     elif (release := nvml.driver_release()) < checkpoint.OLDEST_DRIVER:
         yield f"the driver is too old: it is {release}, and parking needs {checkpoint.OLDEST_DRIVER} or later"
     elif _GVISOR in Path("/proc/version").read_text():
         yield "this process runs under gVisor, where the driver cannot move it"
+    elif any(library.startswith("libcupti") for libraries in sleepers.values() for library in libraries):
+        yield "a GPU profiler, such as `torch.profiler`, has run in it, after which the driver cannot move it"
     elif (state := checkpoint.state()) != "running":
         yield (
             f"another tool has left this process {state}"
@@ -60,11 +62,7 @@ def _card_obstacle(number: int) -> str | None:
 
 
 def process_obstacles(
-    recorder: Recorder,
-    cards: list[int],
-    gpu_objects: list[Any],
-    mappings: list[NamedMapping],
-    sleepers: Sleepers,
+    recorder: Recorder, cards: list[int], gpu_objects: list[Any], mappings: list[NamedMapping]
 ) -> Iterator[str]:
     ledger = recorder.ledger
     if _has_managed_memory(ledger, mappings):
@@ -75,8 +73,6 @@ def process_obstacles(
         yield "it has shared GPU memory with another process (CUDA IPC), which the driver cannot move"
     if _is_capturing(cards, gpu_objects):
         yield "a CUDA graph is being captured; end the capture first"
-    if any(library.startswith("libcupti") for libraries in sleepers.values() for library in libraries):
-        yield "a GPU profiler, such as `torch.profiler`, has run in it, which the driver does not support"
     for thread in _threads_using_cards(ledger):
         yield f"the thread {thread.name!r} uses the GPU and is still running; let it end first"
 

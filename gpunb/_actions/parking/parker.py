@@ -59,12 +59,12 @@ class Parker:
             if not (cards := driver.devices_with_context()):
                 return Parking("nothing to park")
             start = time.monotonic()
-            _refuse(*obstacles.machine_obstacles(cards))
+            sleepers = find_sleepers(mappings := named_mappings())
+            _refuse(*obstacles.machine_obstacles(cards, sleepers))
             with contextlib.ExitStack() as span:
                 client = span.enter_context(contextlib.closing(NvmlClient()))
                 recorder = span.enter_context(self._session.borrowed())
-                sleepers = find_sleepers(mappings := named_mappings())
-                had = self._prepare(recorder, cards, mappings, sleepers)
+                had = self._prepare(recorder, cards, mappings)
                 ram = host.resident_bytes()
                 self._move_out(recorder, client, cards, sleepers, span)
             moved = (MovedCard(n.device, n.moved, n.moved + had[n.device]) for n in self._needs)
@@ -87,9 +87,7 @@ class Parker:
             moved = tuple(MovedCard(need.device, need.moved) for need in needs)
             return Parking("resumed", moved, host.resident_bytes() - ram, time.monotonic() - start)
 
-    def _prepare(
-        self, recorder: Recorder, cards: list[int], mappings: list[NamedMapping], sleepers: Sleepers
-    ) -> dict[str, int]:
+    def _prepare(self, recorder: Recorder, cards: list[int], mappings: list[NamedMapping]) -> dict[str, int]:
         """Refuse, or else release the caches. Returns what that freed on each card."""
         recorder.reconcile()
         objects = gpu_objects()
@@ -100,7 +98,7 @@ class Parker:
         )
         before = {number: _own_share(recorder, number) for number in cards}
         _refuse(
-            *obstacles.process_obstacles(recorder, cards, objects, mappings, sleepers),
+            *obstacles.process_obstacles(recorder, cards, objects, mappings),
             *room.lack_of_ram(sum(before.values()) - cached),
         )
         del objects
