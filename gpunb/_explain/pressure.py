@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from gpunb._explain.advice.facts import Pile, Pressure, Request
+from gpunb._explain.advice.facts import MODEL_PARTS, Pile, Pressure, Request
 from gpunb._explain.holders import Inventory
 from gpunb._explain.incidents import Incident
 from gpunb._explain.room import Room
@@ -20,6 +20,7 @@ from gpunb._reports.profile import (
     BACKWARD_TEMPORARIES,
     KEPT_RESULTS,
     OTHER,
+    WEIGHTS,
     DeviceUsage,
 )
 
@@ -61,7 +62,7 @@ def pressure_of_peak(
     if run:
         had_backward = any(block.fate == "freed in backward" for block in blocks)
         run = run._replace(is_training=had_backward, phase="backward" if had_backward else "forward")
-        run = _completed(run, blocks, had_backward)
+        run = _completed(run, blocks, parts, had_backward)
     return Pressure(
         capacity,
         is_limited,
@@ -92,7 +93,7 @@ def pressure_of_failure(
         for key in each.reaches
     }
     temporaries = [block for block in fresh if block.fate != "alive" or block.key not in lasting]
-    run = incident.run and _completed(incident.run, fresh, "backward" in incident.read_names)
+    run = incident.run and _completed(incident.run, fresh, parts, "backward" in incident.read_names)
     requested = failure.requested or incident.shortage.requested
     others = {pool: usage.cached for pool, usage in failure.pools.items() if pool is not failure.pool}
     other_caches: Counter[str] = Counter()
@@ -111,12 +112,14 @@ def pressure_of_failure(
         modules=modules,
         caches=caches,
         temporaries=sum(block.size for block in temporaries),
+        gone_models=sum(b.size for b in blocks if b.fate != "alive" and uses[b.key].part in MODEL_PARTS),
         new_weights=sum(b.size for b in blocks if b.cell == cell and b.phase == "construction"),
         pile=_pile(
             [b for b in temporaries if b.phase in (None, "other") or uses[b.key].part == KEPT_RESULTS]
         ),
         run=run,
         progress=_progress(run, fresh) if run else 1,
+        passes=len({b.forward_pass for b in fresh if b.module and uses[b.key].part == ACTIVATIONS}),
         inputs=_inputs(run, fresh if run.is_training else temporaries, uses) if run else 0,
         calls=incident.calls,
         read_names=incident.read_names,
@@ -131,8 +134,11 @@ def pressure_of_failure(
     )
 
 
-def _completed(run: ModelRun, blocks: list[LiveBlock], calls_backward: bool) -> ModelRun:
+def _completed(run: ModelRun, blocks: list[LiveBlock], parts: Counter[str], calls_backward: bool) -> ModelRun:
     """Adds what the frames cannot tell: whether a graph is being kept, and a backward pass is to follow."""
+    if run.phase not in ("loading", "copying"):
+        # Weights on another device, or mapped from a file, take none of this room.
+        run = run._replace(weight_bytes=min(run.weight_bytes, parts[WEIGHTS]))
     made = (each for each in blocks if each.phase in ("forward", "generation"))
     with_graph = sum(block.size * (1 if block.flags & GRAD_ENABLED else -1) for block in made)
     has_graph = run.phase in ("backward", "optimiser") or (with_graph >= 0 and run.trainable_bytes > 0)

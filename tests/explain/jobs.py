@@ -474,6 +474,48 @@ JOBS = [
         r"temporaries are the bulk.*half of the data",
         ("score(data);", "sum(map(score, np.split(data, 2)));"),
     ),
+    Job(
+        "embeddings gathered by a comprehension",
+        40,
+        ["net = mlp(128, 6).eval()"],
+        "vectors = torch.cat([net(torch.ones(256, 128)).mean(0) for _ in range(100)])",
+        "kept-graph",
+        r"\d\d calls of the model.*no_grad",
+        ("vectors = ", "with torch.no_grad(): vectors = "),
+        never_says="smaller batch",
+    ),
+    Job(
+        "a gradient penalty",
+        60,
+        ["net = mlp(128, 4)"],
+        "x = torch.ones(8192, 128, requires_grad=True)\n"
+        "(slope,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)\n"
+        "loss = (slope.square() + slope.abs() + slope.sin()).mean()\nloss.backward()",
+        "batch",
+        "smaller batch",
+        ("8192", "2048"),
+        never_says="kept results",
+    ),
+    *(
+        Job(
+            f"trials that refer to themselves, {name}",
+            60,
+            [
+                "import gc\nclass Trial:\n    def __init__(self):\n        self.net, self.me = nn.Linear(1024, 1024), self\n"
+                "        self.optimizer = torch.optim.Adam(self.net.parameters())\n    def run(self):\n"
+                "        self.net(torch.ones(4, 1024)).sum().backward()\n        self.optimizer.step()"
+            ],
+            f"gc.disable()\ntry:\n    for _ in range(8):\n        Trial().run()\nfinally:\n    {ending}",
+            code,
+            r"call `(gc.collect\(\))` after each",
+            ("Trial().run()", "Trial().run(); {0}; gc.enable()"),
+            never_says="grows",
+        )
+        for name, ending, code in [
+            ("still there", "pass", "hidden"),
+            ("since collected", "gc.collect()", "piling-up"),
+        ]
+    ),
 ]
 
 #: Notebooks in which nothing is wrong.

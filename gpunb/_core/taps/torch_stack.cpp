@@ -81,7 +81,11 @@ PyObject* run_backward(PyObject* engine, PyObject* args, PyObject* keywords) {
   backward_calls.erase(std::remove_if(backward_calls.begin(), backward_calls.end(), is_this),
                        backward_calls.end());
   publish_backward_calls();
-  if (backward_calls.empty()) record([&](Ledger& ledger) { ledger.end_backward(result); });
+  // A pass that makes a graph of its own, as for a gradient penalty, is a part of the step and not its end.
+  constexpr int kCreateGraph = 3;
+  const bool ends_step =
+      result && (PyTuple_GET_SIZE(args) <= kCreateGraph || PyTuple_GET_ITEM(args, kCreateGraph) != Py_True);
+  if (backward_calls.empty()) record([&](Ledger& ledger) { ledger.end_backward(ends_step); });
   return result;
 }
 

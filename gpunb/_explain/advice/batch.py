@@ -18,12 +18,18 @@ from gpunb._reports.sizes import format_size as size
 
 #: A batch is sized to fill this share of the room that is left for it.
 _FILL = 0.85
+#: With no backward pass to come, the graphs of this many calls are a pile.
+_LEAST_PASSES = 4
 _NO_GRAD = "If nothing calls `backward()` on it, run it under `with torch.no_grad():`, which keeps none."
 
 
 def propose(pressure: Pressure) -> Iterator[Proposal]:
     if (run := pressure.run) is None:
         yield from _temporaries(pressure)
+        yield from _graph_outside_model(pressure)
+        return
+    if run.has_graph and not run.is_training and pressure.passes >= _LEAST_PASSES:
+        yield from _graphs_of_earlier_calls(pressure, run)
         return
     if not run.has_graph:
         # A graph would keep the same memory for its backward pass, cached or not.
@@ -40,6 +46,31 @@ def _temporaries(pressure: Pressure) -> Iterator[Proposal]:
         cure = "Work on half of the data at a time, or `del` each temporary once it has been used."
         advice = Advice("batch", needed // 2, finding, cure, origin=pressure.origin, is_estimate=True)
         yield Proposal(needed, advice)
+
+
+def _graph_outside_model(pressure: Pressure) -> Iterator[Proposal]:
+    """The step failed between its passes, as in a loss of the user's own."""
+    held = pressure.parts[ACTIVATIONS]
+    if pressure.is_substantial(held) and held > pressure.temporaries:
+        finding = f"The step is too large: its autograd graph had reached {size(held)}."
+        cure = (
+            f"Use a smaller batch: half of its size. `gpunb.forecast` finds the largest that fits. {_NO_GRAD}"
+        )
+        yield Proposal(
+            held, Advice("batch", held // 2, finding, cure, origin=pressure.origin, is_estimate=True)
+        )
+
+
+def _graphs_of_earlier_calls(pressure: Pressure, run: ModelRun) -> Iterator[Proposal]:
+    """They add up to the same with any batch."""
+    if pressure.is_substantial(held := _activation_bytes(pressure, run)):
+        finding = (
+            f"The results of {pressure.passes:,} calls of the model keep their autograd graphs: {size(held)}."
+        )
+        saved = held - held // pressure.passes
+        yield Proposal(
+            held, Advice("kept-graph", saved, finding, _NO_GRAD, None, pressure.origin, is_estimate=True)
+        )
 
 
 def _kv_cache(pressure: Pressure, run: ModelRun) -> Iterator[Proposal]:

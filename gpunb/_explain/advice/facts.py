@@ -96,11 +96,15 @@ class Pressure:
     temporaries: int = 0
     #: Those of them that one line made over and over, as a comprehension does.
     pile: Pile | None = None
+    #: The parts of models that have been freed since the failure.
+    gone_models: int = 0
     #: What the cell's modules took as they were built.
     new_weights: int = 0
     run: ModelRun | None = None
     #: The share of the model's layers that its forward pass had been through.
     progress: float = 1.0
+    #: How many calls of a model have activations alive.
+    passes: int = 1
     #: The model's input, if it was made for this step and so shrinks with the batch.
     inputs: int = 0
     #: The library functions that were running, outermost first, as ``package.function``.

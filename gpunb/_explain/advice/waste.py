@@ -20,6 +20,8 @@ _LEAST_PILE = 3
 #: With memory to spare, a hook's list is piling up from this many arrays for each layer.
 _LEAST_CALLS = 3
 _LEAST_CACHE_BYTES = 256 << 20
+_CONTAINERS = ("list", "tuple", "dict", "defaultdict", "OrderedDict", "deque")
+_COLLECT = "call `gc.collect()` after each turn or trial"
 _LAST_TRACEBACK = "the last traceback"
 _TO_HOST = {"torch": "`.cpu()`", "cupy": "`.get()`", "jax": "`jax.device_get`", "numba": "`.copy_to_host()`"}
 
@@ -40,6 +42,7 @@ def propose(situation: Situation) -> Iterator[Proposal]:
     yield from dict.fromkeys(found.values())
     if not found and situation.pressure:
         yield from _unnamed_pile(situation, situation.pressure)
+        yield from _gone_models(situation, situation.pressure)
 
 
 def _vagueness(holding: Holding) -> tuple[bool, bool]:
@@ -80,6 +83,17 @@ def _unnamed_pile(situation: Situation, pressure: Pressure) -> Iterator[Proposal
         )
 
 
+def _gone_models(situation: Situation, pressure: Pressure) -> Iterator[Proposal]:
+    """The collector can run between the failure and its explanation, and leave no holder to name."""
+    if pressure.gone_models * 2 > situation.used and not (pressure.run and pressure.run.phase == "loading"):
+        finding = f"Models that no variable held had {size(pressure.gone_models)}, and have gone since."
+        cure = f"If a list gathers them, keep only their scores. If not, they were in cycles: {_COLLECT}."
+        advice = Advice(
+            "piling-up", pressure.gone_models, finding, cure, None, pressure.origin, is_estimate=True
+        )
+        yield Proposal(WASTE_WEIGHT * pressure.gone_models, advice)
+
+
 def deletion_of(holder: Holder) -> tuple[tuple[str, ...], int]:
     """The lines that give most of a holder's memory back, in order, and how much that is."""
     if holder.alias_bytes > holder.frees and holder.aliases:
@@ -118,6 +132,10 @@ def _hidden(situation: Situation) -> Iterator[Proposal]:
     )
     if largest and situation.matters(waste):
         finding = f"{size(waste)} is kept only by references that you cannot see, such as {largest.name}."
+        garbage = (each for each in situation.holdings if each.holder.kind == "garbage" and each.is_fresh)
+        if situation.pressure and 2 * sum(each.holder.bytes for each in garbage) > waste:
+            finding = f"{size(waste)} is garbage of this cell's, in cycles that Python has yet to collect."
+            cure += f" So that it does not come back, {_COLLECT}."
         advice = Advice(
             "hidden", situation.hidden, finding, cure, largest.name, largest.origin, commands=(command,)
         )
@@ -317,6 +335,8 @@ def _has_finished_models(situation: Situation, holding: Holding) -> bool:
     holder, pressure = holding.holder, situation.pressure
     if not pressure or holder.name.removesuffix("[:]") != holding.container.removesuffix("[:]"):
         return False
+    if holder.type_name and holder.type_name not in _CONTAINERS:
+        return False  # such as a trainer's `self`, with its one model
     parts = {part.name for part in holder.parts}
     is_being_built = pressure.run and pressure.run.phase == "loading" and GRADIENTS not in parts
     is_own = holder.hidden or 3 * holder.frees >= holder.bytes

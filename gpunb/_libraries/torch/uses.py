@@ -97,10 +97,15 @@ class BlockSorter:
         return ACTIVATIONS if is_in_graph and not is_plain else OTHER
 
     def _backward_part(self, block: LiveBlock, holdings: "_Holdings") -> str:
-        if block.fate == "alive":
-            if block.key in holdings.gradients:
-                return GRADIENTS
-            return KEPT_RESULTS if block.key in holdings.plain else OTHER
+        is_alive = block.fate == "alive"
+        if is_alive and block.key in holdings.gradients:
+            return GRADIENTS
+        if is_alive and block.key in holdings.plain:
+            return KEPT_RESULTS
+        if block.flags & GRAD_ENABLED:  # under `create_graph`, the pass makes a graph as a forward pass does
+            return KEPT_RESULTS if block.outlived_backward else ACTIVATIONS
+        if is_alive:
+            return OTHER
         return BACKWARD_TEMPORARIES if block.fate == "freed in backward" else GRADIENTS
 
     @cached_property
