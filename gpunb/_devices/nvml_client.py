@@ -9,8 +9,6 @@ import sys
 import threading
 from typing import NamedTuple
 
-import pynvml
-
 from gpunb._support import forks
 
 _TIMEOUT_SECONDS = 20
@@ -71,6 +69,8 @@ class NvmlClient:
 
 
 def _start_helper() -> subprocess.Popen[bytes]:
+    import pynvml  # the gate imports this file, and the streams import the gate
+
     script = os.path.join(os.path.dirname(__file__), "nvml_server.py")
     command = [sys.executable, "-I", "-S", script, os.path.dirname(pynvml.__file__)]
     pipe = subprocess.PIPE

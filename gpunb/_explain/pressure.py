@@ -119,7 +119,7 @@ def pressure_of_failure(
         ),
         run=run,
         progress=_progress(run, fresh) if run else 1,
-        passes=len({b.forward_pass for b in fresh if b.module and uses[b.key].part == ACTIVATIONS}),
+        passes=_passes([b for b in fresh if b.module and uses[b.key].part == ACTIVATIONS]),
         inputs=_inputs(run, fresh if run.is_training else temporaries, uses) if run else 0,
         calls=incident.calls,
         read_names=incident.read_names,
@@ -156,6 +156,18 @@ def _progress(run: ModelRun, blocks: list[LiveBlock]) -> float:
     tags = {*run.active, *(each.module for each in made if each.forward_pass == latest)}
     furthest = max((order.get(tag, 0) for tag in tags), default=0)
     return furthest / len(order) if furthest and run.phase == "forward" else 1
+
+
+def _passes(activations: list[LiveBlock]) -> int:
+    """How often the modules with most of the bytes were called. A step may call several models once each."""
+    by_module: dict[int, list[LiveBlock]] = defaultdict(list)
+    for block in activations:
+        by_module[block.module].append(block)
+    by_calls: Counter[int] = Counter()
+    for blocks in by_module.values():
+        by_calls[len({block.forward_pass for block in blocks})] += sum(block.size for block in blocks)
+    left = by_calls.total() / 2
+    return next((calls for calls in sorted(by_calls) if (left := left - by_calls[calls]) <= 0), 1)
 
 
 def _inputs(run: ModelRun, blocks: list[LiveBlock], uses: dict[int, BlockUse]) -> int:

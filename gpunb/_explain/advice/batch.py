@@ -18,9 +18,13 @@ from gpunb._reports.sizes import format_size as size
 
 #: A batch is sized to fill this share of the room that is left for it.
 _FILL = 0.85
-#: With no backward pass to come, the graphs of this many calls are a pile.
-_LEAST_PASSES = 4
+#: The graphs of this many calls are a pile. Fewer are one step's, as with a triplet loss.
+_LEAST_PASSES, _LEAST_PASSES_IN_TRAINING = 4, 8
 _NO_GRAD = "If nothing calls `backward()` on it, run it under `with torch.no_grad():`, which keeps none."
+_SOONER_BACKWARD = (
+    "If their losses are only added up, call `backward()` on each. If each builds on the last, `.detach()` "
+    "what it hands on. If one `backward()` needs them all, make fewer calls, or use a smaller batch."
+)
 
 
 def propose(pressure: Pressure) -> Iterator[Proposal]:
@@ -28,7 +32,7 @@ def propose(pressure: Pressure) -> Iterator[Proposal]:
         yield from _temporaries(pressure)
         yield from _graph_outside_model(pressure)
         return
-    if run.has_graph and not run.is_training and pressure.passes >= _LEAST_PASSES:
+    if run.has_graph and pressure.passes >= (_LEAST_PASSES_IN_TRAINING if run.is_training else _LEAST_PASSES):
         yield from _graphs_of_earlier_calls(pressure, run)
         return
     if not run.has_graph:
@@ -62,15 +66,13 @@ def _graph_outside_model(pressure: Pressure) -> Iterator[Proposal]:
 
 
 def _graphs_of_earlier_calls(pressure: Pressure, run: ModelRun) -> Iterator[Proposal]:
-    """They add up to the same with any batch."""
-    if pressure.is_substantial(held := _activation_bytes(pressure, run)):
-        finding = (
-            f"The results of {pressure.passes:,} calls of the model keep their autograd graphs: {size(held)}."
-        )
-        saved = held - held // pressure.passes
-        yield Proposal(
-            held, Advice("kept-graph", saved, finding, _NO_GRAD, None, pressure.origin, is_estimate=True)
-        )
+    """How many calls were still to come cannot be told, so neither can a batch that would fit."""
+    if not pressure.is_substantial(held := _activation_bytes(pressure, run)):
+        return
+    finding = f"The autograd graphs of {pressure.passes:,} calls of the model are still alive: {size(held)}."
+    cure = _SOONER_BACKWARD if run.is_training else _NO_GRAD
+    saved = held - held // pressure.passes
+    yield Proposal(held, Advice("kept-graph", saved, finding, cure, None, pressure.origin, is_estimate=True))
 
 
 def _kv_cache(pressure: Pressure, run: ModelRun) -> Iterator[Proposal]:

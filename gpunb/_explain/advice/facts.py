@@ -103,7 +103,7 @@ class Pressure:
     run: ModelRun | None = None
     #: The share of the model's layers that its forward pass had been through.
     progress: float = 1.0
-    #: How many calls of a model have activations alive.
+    #: How many calls of one model have activations alive.
     passes: int = 1
     #: The model's input, if it was made for this step and so shrinks with the batch.
     inputs: int = 0

@@ -292,6 +292,8 @@ def _pile(situation: Situation, holding: Holding) -> Advice | None:
     is_rerun = growth is not None and growth.grows_with == "re-runs"
     if holder.role in (KV_CACHE, UNUSED_ADAPTERS):
         return None
+    if holder.shape is not None and holder.graph_bytes * 2 > holder.bytes:
+        return None  # one tensor, whose graph grows as a step goes on
     if holder.role in MODEL_PARTS and not (is_rerun or _has_finished_models(situation, holding)):
         return None
     is_hooked = holder.filled_at is not None and holder.arrays >= _LEAST_CALLS * max(len(holder.members), 1)
