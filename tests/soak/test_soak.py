@@ -78,7 +78,7 @@ def test_nothing_crashes_sticks_drifts_or_grows(cards, new_kernel):
         user.run("from support import pretend\npretend.install();")
     user.run("%load_ext gpunb\nimport gpunb, numpy\nfrom soak import workers\nview = None")
     # Whatever is imported or cached on first use is, before the threads slow that down.
-    user.run("gpunb.plot(); gpunb.holders(); gpunb.watch().close()")
+    user.run("gpunb.plot(); gpunb.holders(); gpunb.watch().close()\n%gpumem save soak.gpunb")
     user.run("workers.start(0.4)")
     footprints = []
     while len(footprints) < 3 or footprints[-1]["allocations"] < ALLOCATIONS:
