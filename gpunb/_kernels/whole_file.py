@@ -199,6 +199,8 @@ class WholeFile:
         if on_host:
             marks = "__device__" if on_host[0].function else "const, __device__ or __constant__"
             advice = f"`{on_host[0].name}` is host code, which a kernel cannot use. Mark it {marks}."
+        elif undefined and undefined[0].isupper():
+            advice = f"If the build defines `{undefined[0]}`, give it as -D{undefined[0]}=VALUE."
         elif any("kernel launch from" in each.message for each in complaints):
             advice = (
                 "A launch from a kernel cannot be run. Give no launch, and the rest is checked without it."

@@ -63,6 +63,14 @@ SOUND = {
     "size that a shared array limits": f"""__global__ void k(float* x, int n) {{ {INDEX}
         __shared__ float s[24]; if (t < n) s[t] = x[t]; __syncthreads(); x[64 + i] = s[0]; }}
         void f(int n) {{ k<<<2, 256>>>(0, n); }}""",
+    "step for a block that the shared array has no room for": """__global__ void k(float* x) {
+        __shared__ float s[128]; int t = threadIdx.x; s[t] = x[t]; __syncthreads();
+        if (blockDim.x >= 256 && t < 128)\ns[t] += s[t + 128];\n__syncthreads(); x[t] = s[0]; }""",
+    "cells that only a long run writes": """__global__ void k(float* x, int n) { __shared__ float s[64];
+        for (int i = 0; i < n / 512; i++)\ns[threadIdx.x] = i;\nx[threadIdx.x] = s[threadIdx.x]; }""",
+    "a warp for each row": """__global__ void k(float* x, int rows) {
+        int row = blockIdx.x * blockDim.y + threadIdx.y; if (row >= rows) return;
+        x[row * 32 + threadIdx.x] = __shfl_xor_sync(~0u, row, 16); }""",
     "structs and variables": f"""struct Image {{ int width; float* data; }}; __constant__ Image source;
         __global__ void k(const Image* target, float** rows) {{ {INDEX}
         if (i < target->width) target->data[i] = source.data[i] + rows[blockIdx.x][t]; }}""",

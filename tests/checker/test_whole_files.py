@@ -224,12 +224,31 @@ def test_instances_past_the_limit_are_named():
     assert "Other instances were not checked: k<64>, k<1>." in report.remarks[0]
 
 
+def test_kernel_of_a_pytorch_extension_takes_accessors():
+    source = """#include <torch/extension.h>
+    template <class T> __global__ void k(torch::PackedTensorAccessor32<T, 2, torch::RestrictPtrTraits> x,
+                                         at::Half* sum) {
+        __shared__ at::acc_type<T, true> s[32];
+        int t = threadIdx.x;
+        s[t] = t < x.size(1) ? x[blockIdx.x][t] : 0; WAIT;
+        if (t < x.size(1)) x[blockIdx.x][t] = s[t ^ 1];
+        gpuAtomicAdd(sum, at::Half(1)); }
+    void f(torch::Tensor x) { k<float><<<x.size(0), 32>>>(x.packed_accessor32<float, 2>(), 0); }"""
+    x, total = np.arange(8, dtype=np.float32).reshape(2, 4), np.zeros(1, np.float16)
+    options = ["-DWAIT=__syncthreads()"]
+    assert check_kernel(source, 2, 32, ((x, x.shape), total), options=options).verdict == "clean"
+    assert (x.tolist(), total[0]) == ([[1, 0, 3, 2], [5, 4, 7, 6]], 64)
+    assert check_kernel(source, options=options).verdict == "clean"
+    assert check_kernel(source, options=["-DWAIT="]).verdict == "faulty"
+
+
 def test_stand_ins_serve_a_search_and_no_launch_whose_output_is_seen():
     source = """#include <curand_kernel.h>
     texture<float, 1> table;
     __global__ void k(float* x, curandState* states) {
         x[threadIdx.x] = curand_uniform(&states[threadIdx.x]) + tex1Dfetch(table, threadIdx.x);
-        if (x[threadIdx.x] > 9) k<<<1, 1>>>(x, states); }"""
+        if (x[threadIdx.x] > 9) k<<<1, 1>>>(x, states);
+        cudaDeviceSynchronize(); }"""
     report = check_kernel(source)
     assert (report.verdict, report.remarks) == (
         "clean",
@@ -258,6 +277,7 @@ def test_stand_ins_serve_a_search_and_no_launch_whose_output_is_seen():
             "template <int N> __global__ void k(Gone* x) {} int main() { k<1><<<1, 1>>>(0); }",
             '"Gone" is undef',
         ),
+        ("__global__ void k() { __shared__ int s[TILE]; } int main() {}", "-DTILE=VALUE"),
         ("void k(int* x) { x[threadIdx.x] = 1; }", "__global__"),
         ("#define A(x) x x x x\nA(A(A(A(A(A(A(A(A(A(a)))))))))) int main() {}", "macro `A` passes the limit"),
     ],

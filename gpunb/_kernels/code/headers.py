@@ -126,6 +126,7 @@ _OLD_NAMES = "".join(
     f"#define __shfl{mode}(...) __shfl{mode}_sync(__activemask(), __VA_ARGS__)\n"
     for mode in ("", "_up", "_down", "_xor")
 ) + _macros(
+    cudaDeviceSynchronize="int",  # It waited for a kernel's own launches, which are left out.
     saturate="__saturatef",
     mul24="__mul24",
     umul24="__umul24",
@@ -189,6 +190,59 @@ typedef curandState curandState_t;
     for kind in ("XORWOW", "MRG32k3a", "Philox4_32_10", "Sobol32", "Sobol64")
 )
 
+#: What the kernels of PyTorch's extensions take from its headers. An accessor's tensor is contiguous.
+_TORCH = (
+    _includes("stdint.h cuda_fp16.h cuda_bf16.h")
+    + """namespace at {
+typedef __half Half; typedef __nv_bfloat16 BFloat16;
+template <class T> struct RestrictPtrTraits {}; template <class T> struct DefaultPtrTraits {};
+template <class T> struct Wider { typedef T type; };
+template <> struct Wider<Half> { typedef float type; }; template <> struct Wider<BFloat16> : Wider<Half> {};
+template <class T, bool = true> using acc_type = typename Wider<T>::type;
+template <class T> using opmath_type = acc_type<T>;
+template <class T> __device__ T ceil_div(T a, T b) { return (a + b - 1) / b; }
+template <class T, int N, template <class> class P = DefaultPtrTraits, class I = int64_t>
+struct TensorAccessor {
+    T* start; const I* sizes;
+    __device__ T* data() const { return start; }
+    __device__ I size(int axis) const { return sizes[axis]; }
+    __device__ decltype(auto) operator[](I index) const {
+        if constexpr (N == 1) return start[index];
+        else return TensorAccessor<T, N - 1, P, I>{start + index * stride(0), sizes + 1}; }
+    __device__ I stride(int axis) const { I step = 1; while (++axis < N) step *= sizes[axis]; return step; }
+};
+template <class T, int N, template <class> class P = DefaultPtrTraits, class I = int64_t>
+struct GenericPackedTensorAccessor {
+    T* start; I sizes[N];
+    __device__ TensorAccessor<T, N, P, I> view() const { return {start, sizes}; }
+    __device__ T* data() const { return start; }
+    __device__ I size(int axis) const { return sizes[axis]; }
+    __device__ I stride(int axis) const { return view().stride(axis); }
+    __device__ decltype(auto) operator[](I index) const { return view()[index]; }
+};
+"""
+    + "".join(
+        f"template <class T, int N, template <class> class P = DefaultPtrTraits{more}>"
+        f" using PackedTensorAccessor{bits} = GenericPackedTensorAccessor<T, N, P, {index}>;\n"
+        for bits, more, index in (("32", "", "int"), ("64", "", "int64_t"), ("", ", class I = int64_t", "I"))
+    )
+    + """}
+namespace c10 { using namespace at; } namespace torch { using namespace at; }
+"""
+)
+_TORCH_FUNCTIONS = (
+    _macros(
+        gpuAtomicAdd="atomicAdd",
+        gpuAtomicAddNoReturn="atomicAdd",
+        CUDA_KERNEL_ASSERT="assert",
+        C10_WARP_SIZE="32",
+    )
+    + """#define THCCeilDiv(a, b) (((a) + (b) - 1) / (b))
+#define CUDA_KERNEL_LOOP(i, n) \\
+    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < (n); i += blockDim.x * gridDim.x)
+"""
+)
+
 #: Including these does no harm. A kernel that uses their C++ names gets ``gpunb_std.h``.
 _NOTHING_NEEDED = """stdio.h assert.h cassert stddef.h stdbool.h stdarg.h string.h memory.h malloc.h ctype.h
     errno.h time.h ctime sys/time.h unistd.h device_launch_parameters.h device_functions.h
@@ -221,6 +275,8 @@ HEADERS = {
         "gpunb_host_types.h": _HOST_TYPES,
         "gpunb_textures.h": _TEXTURE_REFERENCES,
         "gpunb_random.h": _RANDOM_NUMBERS,
+        "gpunb_torch.h": _TORCH,
+        "gpunb_torch_functions.h": _TORCH_FUNCTIONS,
         "gpunb_old_names.h": _OLD_NAMES,
         "stdint.h": _INTEGERS + _INTEGER_LITERALS + _INTEGER_LIMITS + _STD_SIZES,
         "cstdint inttypes.h cinttypes": _includes("stdint.h"),

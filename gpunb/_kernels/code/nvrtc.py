@@ -32,13 +32,19 @@ _REMEDIES = {
     "--pre-include=cuComplex.h": r'identifier "(make_)?cu(Float|Double)?Complex" is undefined',
     "--pre-include=cuda_bf16.h": r'identifier "(__)?nv_bfloat162?" is undefined',
     "--pre-include=gpunb_host_types.h": r'identifier "(cuda(Stream|Event|Array)_t|cufft\w+)" is undefined',
+    "--pre-include=gpunb_torch.h": r'name (followed by "::"|must be a namespace).*\n.*\b(at|c10|torch)(::|;)',
+    "--pre-include=gpunb_torch_functions.h": r'identifier "(gpuAtomicAdd(NoReturn)?|THCCeilDiv|C10_WARP_SIZE'
+    r'|CUDA_KERNEL_(LOOP|ASSERT))" is undefined',
     # NVRTC 13.5.37 cannot compile its own `__dp4a` and `__dp2a` without optimising.
     "--pre-include=gpunb_dot_products.h": "unsupported operation",
     "--device-int128": r"--device-int128",
     "-Dregister=": r'"register" storage class',
 }
 #: For the check alone: no GPU keeps these shuffles' promise that a warp runs in step.
-_OLD_NAMES = r'"(__shfl(_up|_down|_xor)?|saturate|u?mul24|mulhi|float_as_u?int|u?int_as_float)" is undefined'
+_OLD_NAMES = (
+    r'"(__shfl(_up|_down|_xor)?|saturate|u?mul24|mulhi|float_as_u?int|u?int_as_float|cudaDeviceSynchronize)"'
+    " is undefined"
+)
 _ADVICE = {
     f"{_OLD_NAMES}|without '.sync'": (
         "This uses functions that CUDA has dropped, so it can be checked but not launched. Use the current"

@@ -173,6 +173,7 @@ class AddressSpace:
         address = spread(address, who.lanes.size)
         windows = address >> addresses.WINDOW_BITS
         for window in np.unique(windows).tolist():
+            self._order.work.add(Cost.STRAY_ACCESS, who.lanes.size)
             chosen = np.flatnonzero(windows == window)
             if not (region := self.regions.get(window)):
                 self._log.wild_pointer(access, line, who.lanes[chosen], int(address[chosen[0]]))

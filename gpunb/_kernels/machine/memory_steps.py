@@ -9,7 +9,16 @@ import numpy as np
 from gpunb._kernels.arrays import Array, spread
 from gpunb._kernels.code.dataflow import registers
 from gpunb._kernels.code.program import Program
-from gpunb._kernels.code.ptx import Address, Instruction, Literal, Operand, Parameter, Register
+from gpunb._kernels.code.ptx import (
+    LOCAL_ARRAY_PREFIX,
+    Address,
+    Instruction,
+    Literal,
+    Operand,
+    Parameter,
+    Register,
+    Symbol,
+)
 from gpunb._kernels.errors import Unsupported
 from gpunb._kernels.isa import addresses, floats, moves
 from gpunb._kernels.isa.operands import (
@@ -51,7 +60,8 @@ def address_reader(instruction: Instruction, operand: Operand, shared: bool | No
     offset, read = operand.offset, reader(operand.base, "s64")
     if shared:
         return lambda frame: addresses.from_shared(read(frame) + offset)
-    if not isinstance(operand.base, Register):
+    is_local = isinstance(operand.base, Symbol) and operand.base.name.startswith(LOCAL_ARRAY_PREFIX)
+    if not (isinstance(operand.base, Register) or is_local):
         return lambda frame: addresses.generic(read(frame)) + offset
     return (lambda frame: read(frame) + offset) if offset else read
 

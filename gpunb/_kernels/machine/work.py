@@ -16,7 +16,9 @@ class Cost(enum.Enum):
     MEETING = 170_000, 60.0
     #: Of an access to anything but a fixed place on the stack.
     ACCESS = 48_000, 12.0
-    #: Of comparing an access with earlier ones, or filing it.
+    #: Of one that is out of bounds, or spans several arrays.
+    STRAY_ACCESS = 90_000, 30.0
+    #: Of comparing an access with earlier ones.
     HISTORY = 28_000, 6.0
     PRODUCT = 180_000, 100.0
     TAINT = 22_000, 10.0

@@ -83,6 +83,11 @@ def is_kernels_own(trial: Trial, finding: Finding, tried_all: bool) -> bool:
         is_made_up = cell.variable not in plan.sizes and cell.variable not in plan.objects
         if (is_made_up and cell.variable in trial.lengths) or may_need_fewer_blocks(trial, finding):
             return False
+    unreached = (
+        plan.influence.conditions.get(line, ()) for line in trial.run.coverage.unreached_shared_accesses
+    )
+    if finding.kind == "uninitialized" and _guesses(trial, frozenset().union(*unreached))[0]:
+        return False  # The writes may be in code that a guess has kept the threads from.
     if finding.kind == "assert":
         # The file's own numbers may come from a branch that never launches this kernel with them.
         on_inputs = (
@@ -139,6 +144,11 @@ def holds_in_any_launch(trial: Trial, finding: Finding) -> bool:
     return needs_no_guess(trial, finding) and not is_by_block
 
 
+def fills_a_shared_array(trial: Trial) -> bool:
+    """If so, its block is the one that the kernel was written for."""
+    return max(trial.run.shared_use.values(), default=0) >= _FULL
+
+
 def _is_symptom(trial: Trial, finding: Finding) -> bool:
     if finding.kind == "divergence":  # Only where the code compares with a block size that is guessed.
         return bool(suspects(trial, finding)) and needs_no_guess(trial, finding)
@@ -171,5 +181,4 @@ def _has_right_block(trial: Trial, finding: Finding, tried_all: bool) -> bool:
     if {*BLOCK}.isdisjoint(suspects(trial, finding)):
         return True
     is_by_thread = any(name.startswith("tid") for name in address_causes(trial, finding))
-    shares = trial.run.shared_use.values()
-    return tried_all and (not is_by_thread or not shares or max(shares) >= _FULL)
+    return tried_all and (not is_by_thread or not trial.run.shared_use or fills_a_shared_array(trial))

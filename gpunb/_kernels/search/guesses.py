@@ -23,6 +23,8 @@ _USUAL_TILES = [
     (16, 8, 1),
 ]
 _USUAL_CUBES = [(8, 4, 4), (8, 8, 8), (4, 4, 4), (8, 8, 4), (8, 4, 1), (32, 4, 2)]
+#: A size that is more than one tile, even where the tile is large.
+_MANY_TILES = 2048
 _STARTS = re.compile(r"off(set)?s?$|offset|start|begin|first|base|skip", re.I)
 _LOWER_LIMIT = re.compile(r"[Mm]in(?![a-z])|^min|[Ll]ower|^lo(w|$)|^l[bg]$|[Tt]hresh")
 _SMALL = re.compile(
@@ -89,6 +91,10 @@ def block_choices(plan: Plan) -> Iterator[Settings]:
         hints = [
             tuple(map(_rounded_down, shape[:-4:-1])) for shape in shapes if len(shape) > 2
         ] + _USUAL_CUBES
+    if (
+        axes > 1 and all(len(each) == 1 for each in shapes) and _has_opcode(plan, "shfl", "vote")
+    ):  # Such code takes a row for a warp.
+        hints.sort(key=lambda shape: shape[0] != WARP_SIZE)
     most = program.entry.max_threads or MAX_BLOCK_THREADS
     fitting = [shape for shape in dict.fromkeys(hints) if 0 < math.prod(shape) <= most]
     for shape in fitting or [(min(most, WARP_SIZE) if axes else 1, 1, 1)]:
@@ -98,8 +104,7 @@ def block_choices(plan: Plan) -> Iterator[Settings]:
 def is_for_one_warp(plan: Plan) -> bool:
     """Whether its threads share memory, and meet only as a warp."""
     program = plan.program
-    everything = (each for function in program.functions.values() for each in function.instructions)
-    meets = any(each.opcode in ("bar", "barrier") for each in everything)
+    meets = _has_opcode(plan, "bar", "barrier")
     return meets and bool(program.sites.shared_accesses) and not program.sites.barriers
 
 
@@ -144,6 +149,11 @@ def with_block(plan: Plan, chosen: Settings, change: Settings) -> Settings:
         if chosen[name] == _first_value(plan, name, chosen):
             changed[name] = _first_value(plan, name, changed)
     return changed | _covering_grid(plan, changed)
+
+
+def _has_opcode(plan: Plan, *opcodes: str) -> bool:
+    functions = plan.program.functions.values()
+    return any(each.opcode in opcodes for function in functions for each in function.instructions)
 
 
 def _covering_grid(plan: Plan, chosen: Settings) -> Settings:
@@ -235,6 +245,7 @@ def _other_values(plan: Plan, name: str, chosen: Settings, only: str) -> list[Se
         letters = [ord(each) for each in "aA0"] * (number.ctype.size == 1)
         return [*others, Pattern("random", 16), 0, 1, *near, threads, *letters]
     larger = [4 * value, 2 * value, 16 * value] if value else [1, threads]
+    larger += [_MANY_TILES] * (16 * value < _MANY_TILES and Role.TURNS in use.roles)
     # With next to no thread at work, any kernel looks right.
     least = min(threads // 2, 16) if Role.BOUND in use.roles and use.factors == 1 else 1
     smaller = [each for each in (value // 2, value // 4, threads, value // 16, 2, 1) if least <= each < value]

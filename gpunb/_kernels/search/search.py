@@ -148,12 +148,12 @@ class Search:
 
     def _repairs(self, trial: Trial) -> Iterator[Settings]:
         plan, chosen = self._plan, trial.chosen
+        for finding in blame.symptoms(trial):
+            yield from _sizes_that_fit_the_array(trial, finding)
         if not trial.ended:
             yield from self._shortenings(trial)
         if any(blame.may_need_fewer_blocks(trial, each) for each in blame.symptoms(trial)):
             yield {name: 1 for name in GRID if name in plan.free}
-        for finding in blame.symptoms(trial):
-            yield from _sizes_that_fit_the_array(trial, finding)
         suspects = [name for finding in blame.symptoms(trial) for name in blame.suspects(trial, finding)]
         if trial.has_outgrown_its_arrays:
             yield from itertools.islice(

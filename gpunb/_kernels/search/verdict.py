@@ -9,9 +9,10 @@ from gpunb._kernels.host.launches import HostLaunch
 from gpunb._kernels.host.values import Allocation
 from gpunb._kernels.loaded import LoadedKernel
 from gpunb._kernels.pace import Pace
+from gpunb._kernels.search.blame import fills_a_shared_array
 from gpunb._kernels.search.influence import Influence
 from gpunb._kernels.search.inputs import Inputs
-from gpunb._kernels.search.plan import GivenLaunch, Plan
+from gpunb._kernels.search.plan import BLOCK, GivenLaunch, Plan
 from gpunb._kernels.search.search import Outcome, Search
 from gpunb._kernels.search.trial import blocks_to_run
 from gpunb._kernels.shape import LaunchShape
@@ -20,7 +21,7 @@ from gpunb._support.muting import unrecorded
 
 MAX_HOST_LAUNCHES = 3
 #: At the default time limit. Work is counted in nanoseconds of a typical machine.
-SEARCH_WORK = 3.7e9
+SEARCH_WORK = 3.5e9
 _WORK_FOR_STEPS = SEARCH_WORK / 16
 
 
@@ -199,9 +200,14 @@ def _gap(searches: list[Search], shown: Outcome, coverage: CodeCoverage) -> Find
     plan = shown.trial.plan
     unreached = [*coverage.unreached_barriers, *coverage.unreached_shared_accesses]
     # What the file's or the user's own launch leaves out is only listed.
-    by_guess = [
-        line for line in unreached if plan.choices_behind(plan.influence.conditions.get(line, frozenset()))
-    ]
+    choices = [plan.choices_behind(plan.influence.conditions.get(line, frozenset())) for line in unreached]
+    # So is what needs a larger block than the shared arrays have room for.
+    settled = (
+        BLOCK
+        if fills_a_shared_array(shown.trial) and _has_overrun_with_a_larger_block(searches, shown)
+        else ()
+    )
+    by_guess = any(name not in settled for names in choices for name in names)
     fitting = [each for search in searches for each in search.outcomes if each.fits]
     missing = {line for search in searches for line in search.missing_lines()}.difference(
         *(f.trial.lines_run for f in fitting)
@@ -220,6 +226,15 @@ def _gap(searches: list[Search], shown: Outcome, coverage: CodeCoverage) -> Find
         return None
     return Finding(
         "incomplete", "warning", (), reason, "Give the launch and the arguments that the kernel is meant for."
+    )
+
+
+def _has_overrun_with_a_larger_block(searches: list[Search], shown: Outcome) -> bool:
+    return any(
+        each.trial.shape.block_threads > shown.trial.shape.block_threads
+        and any(f.kind == "out-of-bounds" and f.cell and f.cell.space == "shared" for f in each.trial.errors)
+        for search in searches
+        for each in search.outcomes
     )
 
 
