@@ -28,6 +28,10 @@ SUM = f"""__global__ void k(const float* x, float* sums, int n) {{ extern __shar
     for (int d = blockDim.x / 2; d; d /= 2) {{ if (t < d) s[t] += s[t + d]; __syncthreads(); }}
     if (!t) sums[blockIdx.x] = s[0]; }}"""
 STENCIL = f"__global__ void k(const float* x, float* y) {{ {INDEX} y[i] = x[i - 1] + x[i + 1]; }}"
+BY_WARP = """__global__ void k(float* x) { __shared__ float s[32]; int t = threadIdx.x;
+    float v = x[t]; for (int d = 16; d; d /= 2) v += __shfl_xor_sync(~0u, v, d);
+    STEPS
+    x[t] = t % 32 < blockDim.x / 32 ? s[t % 32] : 0; }"""
 GUARDED_BARRIER = (
     f"__global__ void k(float* x, int n) {{ {INDEX} if (i < n) {{ x[i] = 1; __syncthreads(); }} }}"
 )
@@ -71,6 +75,7 @@ SOUND = {
     "a warp for each row": """__global__ void k(float* x, int rows) {
         int row = blockIdx.x * blockDim.y + threadIdx.y; if (row >= rows) return;
         x[row * 32 + threadIdx.x] = __shfl_xor_sync(~0u, row, 16); }""",
+    "sums by warp": BY_WARP.replace("STEPS", "s[t / 32] = v; __syncthreads();"),
     "structs and variables": f"""struct Image {{ int width; float* data; }}; __constant__ Image source;
         __global__ void k(const Image* target, float** rows) {{ {INDEX}
         if (i < target->width) target->data[i] = source.data[i] + rows[blockIdx.x][t]; }}""",
@@ -83,6 +88,36 @@ FAULTY = {
     "second turn": (PRODUCT.replace("SECOND", ""), "race"),
     "second turn, where the file launches one tile": (
         PRODUCT.replace("SECOND", "") + "int main() { k<<<1, dim3(16, 16)>>>(0, 0, 0, 16, 16, 16); }",
+        "race",
+    ),
+    "sums that all of a warp store": (BY_WARP.replace("STEPS", "s[t / warpSize] = v; __syncwarp();"), "race"),
+    "sums that another warp clears": (
+        BY_WARP.replace("STEPS", "if (t < 32) s[t] = 0; __syncwarp(); s[t >> 5] = v; __syncthreads();"),
+        "race",
+    ),
+    "second turn, where the host caps the grid": (
+        """__global__ void k(float* x, int n) { __shared__ float s[64];
+        for (int at = blockIdx.x * 64; at < n; at += gridDim.x * 64) {
+            s[threadIdx.x] = x[at + threadIdx.x]; __syncthreads();
+            x[at + threadIdx.x] = s[63 - threadIdx.x]; } }
+        void f(int n) { k<<<min(n / 64, 1024), 64>>>(0, n); }""",
+        "race",
+    ),
+    **{
+        f"barrier that depends on {what}": (
+            f"__global__ void k({kind}* x) {{ {INDEX}\n{test} __syncthreads(); }}",
+            "divergence",
+        )
+        for what, kind, test in (
+            ("a thread's own count", "int", "for (int j = 0; j < x[i]; j++)"),
+            ("a marker for no data", "int", "if (x[i] != -1)"),
+            ("a large value", "float", "if (x[i] < 100)"),
+        )
+    },
+    "queue that other data would leave empty": (
+        f"""__global__ void k(int* x, int* y) {{ __shared__ int n, queue[256]; {INDEX}
+        if (!t) n = 0; __syncthreads(); if (x[i] & 1) queue[atomicAdd(&n, 1)] = x[i];
+        if (t < n) y[i] = queue[t]; }}""",
         "race",
     ),
     "ragged size": (GUARDED_BARRIER, "divergence"),

@@ -160,7 +160,8 @@ class Log:
         lines = sorted((event.line, conflict.earlier_line))
         key = ("race", region.window, *lines, conflict.same_value, conflict.is_early_look)
         both_write = conflict.earlier_use.overwrites and event.use.overwrites
-        (self.overwritten if both_write else self.read_early).add(region.name)
+        if not (conflict.same_value and region.space == "shared"):  # A warp often stores its sum as one.
+            (self.overwritten if both_write else self.read_early).add(region.name)
         if key in self.entries or region.is_internal or not (meaningful := self._own_faults(conflict)).size:
             return
         # The clearest example is two warps of one block, and failing that two threads of one warp.

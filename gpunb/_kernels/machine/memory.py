@@ -19,6 +19,7 @@ from gpunb._kernels.machine.ordering import Ordering
 from gpunb._kernels.machine.regions import Storage, padded
 from gpunb._kernels.machine.taints import Taint, Taints
 from gpunb._kernels.machine.traffic import Traffic
+from gpunb._kernels.machine.work import Cost
 
 
 class Loaded(NamedTuple):
@@ -236,6 +237,7 @@ class Memory(AddressSpace):
         handoffs = self._order.handoffs
         if not handoffs.has_releasers:
             return None
+        self._order.work.add(Cost.SIGNAL, part.lanes.size)
         lanes, places = part.lanes[self._turn], self._places(part, event)[self._turn]
         writing = np.broadcast_to(writes, lanes.size)[self._turn]
         return -handoffs.exchange(lanes, places, reads, writing, event.time)[self._turn]

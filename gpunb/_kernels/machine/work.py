@@ -22,6 +22,8 @@ class Cost(enum.Enum):
     HISTORY = 28_000, 6.0
     PRODUCT = 180_000, 100.0
     TAINT = 22_000, 10.0
+    #: Of an atomic access once threads have fenced, and of asking what such accesses order.
+    SIGNAL = 120_000, 20.0
     HANDOFF = 1_000_000, 450.0
     FILING = 65_000, 3.0
     RACE = 200_000, 110.0

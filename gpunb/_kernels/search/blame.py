@@ -31,6 +31,12 @@ def symptoms(trial: Trial) -> list[Finding]:
 
 def address_causes(trial: Trial, finding: Finding) -> Causes:
     influence, cell = trial.plan.influence, finding.cell
+    if (
+        finding.kind == "race"
+        and cell
+        and (cell.space, cell.name, cell.length) == ("shared", cell.variable, 1)
+    ):
+        return frozenset()  # The arrays on the same lines have causes, but a lone variable has one address.
     variable = "shared" if cell and cell.space == "shared" else variable_of(finding)
     causes = frozenset().union(*(influence.causes_of_address(line, variable) for line in lines_of(finding)))
     # What is left unwritten depends on where the writes went.
@@ -142,6 +148,17 @@ def holds_in_any_launch(trial: Trial, finding: Finding) -> bool:
     is_by_block = not {*BLOCK}.isdisjoint(suspects(trial, finding)) and _is_symptom(trial, finding)
     is_by_block &= finding.kind != "divergence"
     return needs_no_guess(trial, finding) and not is_by_block
+
+
+def inexcusable_races(trial: Trial) -> list[Finding]:
+    """Those of a misfit that no guess has caused, though other data may keep the threads from them."""
+    races = (each for each in trial.errors if each.kind == "race")
+    is_in_bounds = all(each.kind in ("race", "uninitialized") for each in trial.errors)
+    return [
+        each
+        for each in races
+        if is_in_bounds and not _is_symptom(trial, each) and needs_no_guess(trial, each)
+    ]
 
 
 def fills_a_shared_array(trial: Trial) -> bool:

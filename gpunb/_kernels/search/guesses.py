@@ -97,6 +97,8 @@ def block_choices(plan: Plan) -> Iterator[Settings]:
         hints.sort(key=lambda shape: shape[0] != WARP_SIZE)
     most = program.entry.max_threads or MAX_BLOCK_THREADS
     fitting = [shape for shape in dict.fromkeys(hints) if 0 < math.prod(shape) <= most]
+    if plan.influence.tells_warps_apart:  # One warp would only hide a race between two.
+        fitting = [shape for shape in fitting if math.prod(shape) > WARP_SIZE]
     for shape in fitting or [(min(most, WARP_SIZE) if axes else 1, 1, 1)]:
         yield {name: extent for name, extent in zip(BLOCK, shape, strict=True) if name in plan.free}
 
@@ -105,7 +107,8 @@ def is_for_one_warp(plan: Plan) -> bool:
     """Whether its threads share memory, and meet only as a warp."""
     program = plan.program
     meets = _has_opcode(plan, "bar", "barrier")
-    return meets and bool(program.sites.shared_accesses) and not program.sites.barriers
+    is_alone = not (program.sites.barriers or plan.influence.tells_warps_apart)
+    return meets and bool(program.sites.shared_accesses) and is_alone
 
 
 def changes(plan: Plan, chosen: Settings, names: list[str], only: str = "") -> Iterator[Settings]:

@@ -11,6 +11,7 @@ from gpunb._kernels.code.program import Program
 from gpunb._kernels.search.function_shape import FunctionShape
 from gpunb._kernels.search.inputs import Inputs, pointee
 from gpunb._kernels.search.roles import InputUse, Role
+from gpunb._kernels.shape import WARP_SIZE
 from gpunb._reports.kernel import SourceLine
 
 #: Inputs' names and special registers. ``~name`` is data that chose a value without being part of it.
@@ -24,6 +25,8 @@ _MAX_DEPTH = 12
 _NONE: Causes = frozenset()
 #: Marks an address that is not a constant distance from the start of its array.
 _INDEXED = "#indexed"
+#: Marks a value that is computed from the number of a thread's warp.
+_WARP = "#warp"
 _IMAGE_READS = {"tex", "tld4", "suld"}
 _OTHER_AXES = {"tid.y", "tid.z", "ctaid.y", "ctaid.z"}
 _ACCESSES = {"ld", "ldu", "st", "atom", "red", "cp", "wmma", "ldmatrix", *_IMAGE_READS}
@@ -86,6 +89,11 @@ class Influence:
     def reads(self, register: str) -> bool:
         """Whether such as ``tid.y`` bears on an address or a condition."""
         return not self.uses[register].roles.isdisjoint((Role.ADDRESS, Role.CONDITION))
+
+    @property
+    def tells_warps_apart(self) -> bool:
+        """Whether shared memory is indexed by the warp, which shows that a block is to have several."""
+        return any(_WARP in known.get("shared", ()) for known in self.addresses.values())
 
     def decides(self, name: str) -> bool:
         return self.reads(name) or self.reads(f"~{name}")
@@ -154,6 +162,8 @@ class Influence:
             for source in sources:
                 result |= source if opcode in _KEEPS_POINTER else _Value(source.causes)
             result = _Value(_flattened(result.causes), result.targets)
+            if (opcode, *constants[1:]) in (("shr", 5), ("div", WARP_SIZE)) and "tid.x" in result.causes:
+                result |= _Value(frozenset([_WARP]))
             if result.targets and opcode in ("add", "sub", "mad"):
                 step = constants[1] if opcode == "add" else None
                 moved = frozenset((owner, offset + (step or 0)) for owner, offset in result.targets)

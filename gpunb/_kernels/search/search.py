@@ -64,6 +64,9 @@ class Search:
     def carry_on(self) -> None:
         best, tried_all = self._fit(self.outcomes[0])
         self._judge(best, tried_all)
+        for other in self.outcomes if best.fits else ():
+            if not other.fits and other.trial.shape.block == best.trial.shape.block:
+                other.faults = other.faults or blame.inexcusable_races(other.trial)
         if best.fits and not self._plan.is_given:
             self._vary(best.trial)
 

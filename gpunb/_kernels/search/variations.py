@@ -13,6 +13,8 @@ from gpunb._reports.kernel import Finding
 
 #: The last block is this full in a ragged launch.
 _RAGGED_SHARE = 25 / 32
+#: One hits small markers such as -1, and one lies on both sides of most limits.
+_SCALES_OF_UNEVEN_DATA = (3, 1000)
 
 
 def variations(base: Trial, spare_work: float) -> Iterator[tuple[str, Settings]]:
@@ -35,6 +37,9 @@ def variations(base: Trial, spare_work: float) -> Iterator[tuple[str, Settings]]
             "signed data",
             {name: Pattern("signed", 4) for name in reals if Role.ADDRESS not in uses[name].roles},
         )
+    for scale in _SCALES_OF_UNEVEN_DATA:
+        if uneven := _uneven_data(base, scale):
+            yield "data that differs between threads", uneven
     if many := [name for name in sizes if not uses[name].roles.isdisjoint((Role.BOUND, Role.TURNS))]:
         larger = [name for name in sizes if name in many or Role.FACTOR in uses[name].roles]
         factor = 4 if base.run.work * 4 ** min(len(many), 2) < spare_work else 2
@@ -52,6 +57,23 @@ def variations(base: Trial, spare_work: float) -> Iterator[tuple[str, Settings]]
         yield "ragged sizes", {name: int(chosen[name] * _RAGGED_SHARE)}
     if single := {name: 1 for name in GRID if name in plan.free and chosen[name] > 1}:
         yield "one block", {**single}
+
+
+def _uneven_data(base: Trial, scale: int) -> Settings:
+    """For the arrays in which a thread's own element decides whether it gets to a barrier."""
+    plan, changes = base.plan, Settings()
+    causes = frozenset().union(
+        *(plan.influence.conditions.get(line, ()) for line in base.run.coverage.barriers)
+    )
+    for name in plan.choices_behind(causes):
+        use, value = plan.influence.uses[name], base.chosen[name]
+        if Role.PER_THREAD not in use.roles or Role.COUNTER in use.roles:
+            continue
+        if isinstance(value, int):
+            changes[name] = Pattern("random", value + 1)
+        elif use.roles.isdisjoint((Role.ADDRESS, Role.TURNS)):
+            changes[name] = Pattern("signed", scale)
+    return changes
 
 
 def _may_be_ragged(plan: Plan, name: str, chosen: Settings) -> bool:

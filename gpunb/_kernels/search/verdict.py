@@ -12,7 +12,7 @@ from gpunb._kernels.pace import Pace
 from gpunb._kernels.search.blame import fills_a_shared_array
 from gpunb._kernels.search.influence import Influence
 from gpunb._kernels.search.inputs import Inputs
-from gpunb._kernels.search.plan import BLOCK, GivenLaunch, Plan
+from gpunb._kernels.search.plan import BLOCK, GRID, GivenLaunch, Plan
 from gpunb._kernels.search.search import Outcome, Search
 from gpunb._kernels.search.trial import blocks_to_run
 from gpunb._kernels.shape import LaunchShape
@@ -87,7 +87,7 @@ def _started(plans: list[Plan], pace: Pace, work: float, trusts_symptoms: bool) 
 
 
 def _with_more_turns(searches: list[Search], pace: Pace, work: float) -> list[Outcome]:
-    """The file's own sizes may be one tile, which hides a barrier that is missing between two."""
+    """The file's launch may give each block one tile, which hides a barrier that is missing between two."""
     fitting = [each for search in searches for each in search.outcomes if each.fits]
     if not fitting or any(each.faults for each in fitting) or work <= 0:
         return []
@@ -96,9 +96,8 @@ def _with_more_turns(searches: list[Search], pace: Pace, work: float) -> list[Ou
     causes = {
         name for loop in idle for name in plan.influence.turns.get(SourceLine(loop.line, loop.file), ())
     }
-    if not plan.host or not any(
-        isinstance(plan.terms.get(name), int) for name in causes & plan.inputs.numbers.keys()
-    ):
+    # The search has tried the free ones, but the host may have fixed a size or tied the grid to it.
+    if not plan.host or all(name in plan.free for name in causes & {*plan.inputs.numbers, *GRID}):
         return []
     freed = Plan(
         plan.program, plan.inputs, plan.influence, plan.given, plan.host.with_its_block_alone(), True
