@@ -614,6 +614,9 @@ _FAULTY = {
                 "look before an atomic elsewhere": "if (cell < g) atomicMax(list, g); atomicMax(&cell, g);",
             }.items()
         },
+        "look before a sum that is made of compare-and-swaps": """__device__ int cell;
+            __device__ void add(int* p) { for (int v = 0; atomicCAS(p, v, v + 1) != v;) v++; }
+            --- if (cell < 9) add(&cell); //!\n""",
         "block-scoped atomic across blocks": "atomicAdd_block(out, 1); //!\n",
         "wide write against a narrow read": (
             "if (t == 0) *(double*)out = 0; //!\nif (g == 1) s[0] = ((char*)out)[6]; //!\n"

@@ -248,6 +248,15 @@ def test_loop_around_a_barrier_that_there_is_no_time_to_repeat_is_not_clean():
     assert (report.verdict, "loop at line 2" in report.findings[0].message) == ("incomplete", True)
 
 
+def test_long_launch_is_not_shortened_to_one_block_once_blocks_have_raced():
+    source = f"""__global__ void k(float* x, int n) {{ {INDEX} if (i < n) x[i] = 1; __syncthreads();
+        if (!i) for (int j = n - 1; j; j--) x[0] += x[j]; }}
+    void f(int n) {{ k<<<(n + 511) / 512, 512>>>(0, n); }}"""
+    report = check_kernel(source, time_limit=2)
+    assert report.verdict != "clean"
+    assert "race" in {finding.kind for finding in report.findings}
+
+
 def test_checkers_arrays_are_not_recorded_and_do_not_count_against_a_limit(isolated):
     x = np.zeros(4 << 20, np.float32)
     kernel = gpunb.Kernel(f"__global__ void k(float* x) {{ {INDEX} x[i] = 1; }}")

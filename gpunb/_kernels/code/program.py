@@ -66,7 +66,8 @@ class Program:
         self._may_synchronise = self._directly_or_by_call(is_block_barrier)
         self._compares_and_swaps = self._directly_or_by_call(_is_compare_and_swap)
         self._is_atomic = self._directly_or_by_call(_is_atomic)
-        self._is_idempotent = self._directly_or_by_call(_is_idempotent)
+        self._has_idempotent = self._directly_or_by_call(_is_idempotent)
+        self._branches = self._directly_or_by_call(lambda each: each.guard is not None)
         everything = [each for function in self.functions.values() for each in function.instructions]
         #: Whether threads can order their accesses through fences.
         self.has_fences = any(map(is_handoff, everything))
@@ -127,6 +128,10 @@ class Program:
 
     def bytes_in(self, space: str) -> int:
         return sum(variable.size for variable in self.variables.values() if variable.space == space)
+
+    def _is_idempotent(self, instruction: ptx.Instruction) -> bool:
+        """A loop around a compare-and-swap can compute anything."""
+        return self._has_idempotent(instruction) and not self._branches(instruction)
 
     def _says_return(self, number: int) -> bool:
         place = self.module.files.locate(number)

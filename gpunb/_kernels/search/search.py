@@ -88,7 +88,8 @@ class Search:
     def was_cut_short(self, loop: LoopTurns) -> bool:
         """Whether it is only for want of time that a loop around a barrier has not turned twice."""
         is_short = self._is_spent(kept=0.25) or any(each.trial.run.was_too_long for each in self.outcomes)
-        return is_short and loop.has_barrier and loop.turns < 2 and bool(self._behind_loop(loop))
+        is_idle = loop.has_barrier and loop.turns < 2 and replace(loop, turns=0) not in self._loops_turned
+        return is_short and is_idle and bool(self._behind_loop(loop))
 
     def _fit(self, best: Outcome) -> tuple[Outcome, bool]:
         """Takes each change that leaves fewer problems. Also says whether it ran out of changes to try."""
@@ -99,9 +100,11 @@ class Search:
                 if self._is_spent(kept=0.25 * any(each.fits for each in self.outcomes)):
                     return best, False
                 chosen = guesses.with_block(self._plan, best.trial.chosen, change)
-                if (outcome := self._try(chosen, best.trial)) and self._problems(
-                    outcome.trial
-                ) < self._problems(best.trial):
+                outcome = self._try(chosen, best.trial)
+                # One that the end of the search cuts off has had no time to show its problems.
+                if not outcome or (self._is_spent() and not outcome.trial.ended):
+                    continue
+                if self._problems(outcome.trial) < self._problems(best.trial):
                     best = outcome
                     break
             else:
@@ -256,8 +259,16 @@ class Search:
     def _try(self, chosen: Settings, like: Trial) -> Outcome | None:
         if repr(chosen) not in self._seen and self._plan.allows(chosen):
             with contextlib.suppress(ValueError):
-                return self._run(chosen, self._share(chosen), like)
+                if not self._dodges_a_race(chosen):
+                    return self._run(chosen, self._share(chosen), like)
         return None
+
+    def _dodges_a_race(self, chosen: Settings) -> bool:
+        """Whether the host's grid is one block for these sizes, where blocks have been seen to race."""
+        races = (f for each in self.outcomes for f in each.trial.errors if f.kind == "race")
+        is_derived = any(name not in self._plan.free for name in GRID)
+        blocks_race = any(len({group.block for group in race.groups}) > 1 for race in races)
+        return is_derived and blocks_race and self._plan.shape(chosen).blocks == 1
 
     def _share(self, chosen: Settings) -> float:
         """How much of the work a trial may take. One that nothing could shorten is all there is to try."""
