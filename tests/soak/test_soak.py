@@ -62,10 +62,11 @@ class User:
             assert (device, recorded, bound) == (device, true, "exact")
 
     def footprint(self):
-        """With nothing left that is meant to grow: a history, a view or a pool's cache."""
+        """With nothing left that is meant to grow: a history, a view, a pool's cache or the C heap's."""
         self.run("view = None\n%gpumem pool off --device host")
         self.kernel.run("1 / 0", fails=True)  # an interrupt's traceback holds what its frames held
         self.do_reload()
+        self.run("from gpunb._devices import host\nhost.trim_heap()")
         time.sleep(0.3)
         return self.kernel.value("workers.footprint()")
 

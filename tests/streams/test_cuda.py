@@ -83,6 +83,7 @@ def test_handoff_takes_any_stream_that_speaks_the_protocol(gpu, cupy, library):
         device.set_current()
         foreign = device.create_stream()
     array = gpu.zeros()
+    gpu.read(array + 1)  # compiling this later would outlast the busy kernel
     gpu.slow_fill(array, 1)
     with handoff(array, to=foreign) as done:
         assert cupy.cuda.get_current_stream().ptr == foreign.__cuda_stream__()[1]
