@@ -66,6 +66,7 @@ class _Mapper:
                 layout.size - used,
                 layout.stream,
                 blocks,
+                layout.is_paged,
             )
 
     def _as_own_segments(self, pool: PoolProbe) -> Iterator[SegmentLayout]:

@@ -37,6 +37,8 @@ class SegmentLayout(NamedTuple):
     extents: list[Extent]
     #: The only stream that can reuse its free ranges, if there is one and it is known.
     stream: int | None = None
+    #: Whether its free pages can go back one by one, so that live blocks pin only their own.
+    is_paged: bool = False
 
 
 @dataclass(eq=False)

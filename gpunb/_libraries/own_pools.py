@@ -48,7 +48,12 @@ class _OwnPoolProbe(PoolProbe):
         if pool is None or pool.kind in ("cuda", "none"):
             return None
         return [
-            SegmentLayout(start, length, [Extent(address, size, key or None) for address, size, key in parts])
+            SegmentLayout(
+                start,
+                length,
+                [Extent(address, size, key or None) for address, size, key in parts],
+                is_paged=pool.kind == "paged",
+            )
             for start, length, parts in pool._core.layout()
         ]
 

@@ -16,7 +16,7 @@ class MappedBlock(Record):
 
 @dataclass(frozen=True)
 class MappedSegment(Record):
-    """One piece that a pool took from the driver. It can go back only when all its blocks are free."""
+    """One piece that a pool took from the driver. Unless paged, it goes back only once it is all free."""
 
     device: str
     pool: str
@@ -27,6 +27,8 @@ class MappedSegment(Record):
     #: The handle of the only stream that can reuse its cache, where that is known.
     stream: int | None
     blocks: tuple[MappedBlock, ...]
+    #: If so, its free pages can go back one by one.
+    is_paged: bool = False
 
 
 @dataclass(frozen=True)

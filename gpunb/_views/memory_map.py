@@ -62,7 +62,8 @@ def _caption(segment: MappedSegment) -> str:
     names = ", ".join(map(_name, largest[:2])) + (
         f" and {len(largest) - 2:,} more" if len(largest) > 2 else ""
     )
-    return f"{size(segment.cached)} of {size(segment.size)} is pinned by {names}" if segment.cached else names
+    state = "is cached, in pages that can go back, beside" if segment.is_paged else "is pinned by"
+    return f"{size(segment.cached)} of {size(segment.size)} {state} {names}" if segment.cached else names
 
 
 def _spans(segment: MappedSegment) -> Iterator[Segment]:

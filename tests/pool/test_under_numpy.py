@@ -153,3 +153,11 @@ def test_gpunbs_own_arrays_never_count_against_the_limit(kernel):
     kernel.run(f"gpunb.check_kernel({source!r}, 1, 64)")
     kernel.run(f"%%gpukernel --grid 1 --block 64\n{source}")
     assert "kept.append" in kernel.run("%gpumem why").text
+
+
+def test_the_map_does_not_call_pinned_what_gc_releases(recording):
+    use_pool("paged", device="host")
+    numpy.empty(64 * MiB, "u1")
+    pin = numpy.empty(8 * MiB, "u1")
+    assert "56.0 MiB of 64.0 MiB is cached, in pages that can go back" in repr(gpunb.memory_map())
+    assert gpunb.collect().freed("host") >= 64 * MiB - pin.nbytes

@@ -1,6 +1,5 @@
 """The numbers and arrays that a kernel reads, and made-up values for them."""
 
-import functools
 import math
 import re
 import zlib
@@ -39,7 +38,7 @@ class Pattern(NamedTuple):
         elif self.kind == "steps":
             values = np.arange(target.size).reshape(target.shape) * self.value
         else:
-            shares = _random_shares(seed)[: target.size]
+            shares = np.random.default_rng(seed).random(min(target.size, _RANDOM_PERIOD))
             shares = 2 * shares - 1 if self.kind == "signed" else shares
             values = np.resize(_cast(shares * self.value, target.dtype), target.shape)
         target[...] = _cast(values, target.dtype)
@@ -155,11 +154,6 @@ def pointee(pointer: Input) -> str:
 
 def _sized(element: CType) -> CType:
     return element if element.size else _BYTE
-
-
-@functools.lru_cache(maxsize=8)
-def _random_shares(seed: int) -> Array:
-    return np.random.default_rng(seed).random(_RANDOM_PERIOD)
 
 
 def _cast(values: Array, dtype: np.dtype[Any]) -> Array:

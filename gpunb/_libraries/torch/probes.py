@@ -68,7 +68,8 @@ def _layout(segment: dict[str, Any]) -> SegmentLayout:
     for block in segment["blocks"]:
         spans.append(Extent(address, block["size"], None if block["state"] == "inactive" else address))
         address += block["size"]
-    return SegmentLayout(segment["address"], segment["total_size"], spans, segment["stream"])
+    is_paged = segment.get("is_expandable", False)
+    return SegmentLayout(segment["address"], segment["total_size"], spans, segment["stream"], is_paged)
 
 
 @dataclass(eq=False)
