@@ -109,7 +109,7 @@ def test_the_pool_goes_round_addresses_that_something_else_has_mapped():
 
 @pytest.mark.parametrize("size", [200 * KiB, 3 * MiB, 5 * MiB + 8, 256 * MiB])
 def test_zeros_take_no_ram_until_written_even_in_reused_memory(pool, size, request):
-    if pool.kind == "none":
+    if pool.kind != "paged":
         # The C library writes a header before each block, which takes a huge page if its heap has those.
         set_thp_disable = functools.partial(ctypes.CDLL(None).prctl, 41)
         set_thp_disable(1, 0, 0, 0)
