@@ -17,10 +17,15 @@ Comparable = Profile | Recording | int | str | os.PathLike[str]
 _TOKEN = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|\w+|[^\s#])|#.*""")
 
 
+class _Rise(NamedTuple):
+    bytes: int = 0
+    bound: Bound = "exact"
+    start: int = 0
+
+
 class _Side(NamedTuple):
     name: str
-    #: By device: the rise, its bound, and what it began from.
-    rises: dict[str, tuple[int, Bound, int]]
+    rises: dict[str, _Rise]
     lines: tuple[LineUsage, ...]
 
 
@@ -30,8 +35,9 @@ def compare(session: Session, before: Comparable | None, after: Comparable | Non
     old, new = _read(session, before, "before"), _read(session, after, "after")
     devices = []
     for device in sorted(old.rises | new.rises, key=display_order):
-        first, last = (side.rises.get(device, (0, "exact", 0)) for side in (old, new))
-        devices.append(RiseChange(device, first[0], last[0], (first[1], last[1]), last[2] - first[2]))
+        first, last = (side.rises.get(device, _Rise()) for side in (old, new))
+        bounds = first.bound, last.bound
+        devices.append(RiseChange(device, first.bytes, last.bytes, bounds, last.start - first.start))
     return Diff((old.name, new.name), tuple(devices), _compare_lines(old.lines, new.lines))
 
 
@@ -70,13 +76,14 @@ def _read(session: Session, run: Comparable | None, name: str) -> _Side:
     elif isinstance(run, int) and not isinstance(run, bool):
         run = _cell(session, run)
     if isinstance(run, Recording):
-        return _Side(name, {each.device: (each.peak, each.bound, 0) for each in run.devices}, run.lines)
+        return _Side(name, {each.device: _Rise(each.peak, each.bound) for each in run.devices}, run.lines)
     if not isinstance(run, Profile):
         raise TypeError(
             f"{name} must be a profile, a recording, a cell's number or a path, not {type(run).__name__}"
         )
     name = name if run.execution_count is None else f"In[{run.execution_count}]"
-    return _Side(name, {each.device: (each.rise, each.bound, each.start) for each in run.devices}, run.lines)
+    rises = {each.device: _Rise(each.rise, each.bound, each.start) for each in run.devices}
+    return _Side(name, rises, run.lines)
 
 
 def _cell(session: Session, number: int) -> Profile:

@@ -23,10 +23,8 @@ def describe(diff: Diff) -> Iterator[Part]:
         rises = (
             f"{size(each.before, each.bounds[0])} ({first}) to {size(each.after, each.bounds[1])} ({second})"
         )
-        verdict = f"{size(abs(each.change))} {'more' if each.change > 0 else 'less'}"
         total = max(each.before, each.after)
-        verdict = verdict if worth_a_row(abs(each.change), total) else "about the same"
-        yield Heading(each.device, f"needs {verdict}: {rises}")
+        yield Heading(each.device, f"needs {_verdict(each.change, total, 'more', 'less')}: {rises}")
         if worth_a_row(abs(each.change), total) and each.start_change / each.change <= -0.25:
             yield Note(_describe_start(each, second), "plain")
         shown = [line for line in lines[each.device][:MAX_LINES_SHOWN] if worth_a_row(_extent(line), total)]
@@ -35,11 +33,15 @@ def describe(diff: Diff) -> Iterator[Part]:
             yield Fold(count(len(rest), "smaller change"), [_table(rest)])
 
 
+def _verdict(change: int, total: int, up: str, down: str) -> str:
+    if not worth_a_row(abs(change), total):
+        return "about the same"
+    return f"{size(abs(change))} {up if change > 0 else down}"
+
+
 def _describe_start(rise: RiseChange, name: str) -> str:
     """A smaller rise may only be what the first run made and kept, such as an optimiser's state."""
-    peak = rise.change + rise.start_change
-    verdict = f"{size(abs(peak))} {'higher' if peak > 0 else 'lower'}"
-    verdict = verdict if worth_a_row(abs(peak), max(rise.before, rise.after)) else "about the same"
+    verdict = _verdict(rise.change + rise.start_change, max(rise.before, rise.after), "higher", "lower")
     start = f"{size(abs(rise.start_change))} {'more' if rise.start_change > 0 else 'less'}"
     return f"But {name} began with {start} in use, so its peak is {verdict}."
 

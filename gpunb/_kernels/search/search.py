@@ -74,10 +74,9 @@ class Search:
         """Fits a launch, and gives the trials that show a race which no launch would excuse."""
         self._fit(self.outcomes[0])
         return [
-            replace(each, variation="more tiles", faults=races)
+            replace(each, variation="more tiles", faults=[one for one in each.faults if one.kind == "race"])
             for each in self.outcomes
             if each.fits
-            for races in [[fault for fault in each.faults if fault.kind == "race"]]
         ]
 
     def missing_lines(self) -> set[SourceLine]:
