@@ -25,6 +25,12 @@ class Ram(NamedTuple):
     is_container: bool
 
 
+class Ulimit(NamedTuple):
+    room: int
+    total: int
+    flag: str
+
+
 class _HeapFigures(ctypes.Structure):
     _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("after", ctypes.c_size_t))
 
@@ -37,16 +43,23 @@ def ram(root: Path = Path("/")) -> Ram:
 
 def room(root: Path = Path("/")) -> tuple[int, str]:
     """How much more RAM this process can take, and what sets that bound."""
-    process = psutil.Process().memory_info()
     bounds = [(psutil.virtual_memory().available, "the machine")]
     bounds += ((limit.total - limit.used, "the container's limit") for limit in _container_limits(root))
-    for kind, used, flag in (
-        (resource.RLIMIT_AS, process.vms, "v"),
-        (resource.RLIMIT_DATA, process.data, "d"),
-    ):
-        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            bounds.append((most - used, f"`ulimit -{flag}`"))
+    if limit := tightest_ulimit():
+        bounds.append((limit.room, f"`ulimit -{limit.flag}`"))
     return min(bounds)
+
+
+def tightest_ulimit() -> Ulimit | None:
+    """Whichever of `ulimit -v` and `ulimit -d` leaves less room, if either is set."""
+    process = psutil.Process().memory_info()
+    kinds = ((resource.RLIMIT_AS, process.vms, "v"), (resource.RLIMIT_DATA, process.data, "d"))
+    limits = (
+        Ulimit(most - used, most, flag)
+        for kind, used, flag in kinds
+        if (most := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    )
+    return min(limits, default=None)
 
 
 def resident_bytes() -> int:

@@ -39,10 +39,10 @@ class ShareReader:
     NVML's list of processes is slow, so it is read only if the card's use or this process's pools have moved.
     """
 
-    def __init__(self, held_on: Callable[[str], int]) -> None:
+    def __init__(self, held_on: Callable[[str], int | None]) -> None:
         self._held_on = held_on
         #: By ordinal: the card's use and what the pools held, and the share then.
-        self._last: dict[int, tuple[tuple[int, int], int | None]] = {}
+        self._last: dict[int, tuple[tuple[int, int | None], int | None]] = {}
 
     def read(self) -> dict[str, int | None]:
         shares: dict[str, int | None] = {devices.HOST: host.resident_bytes()}

@@ -1,10 +1,8 @@
 """The room that a device had when a request failed, and the wall that the request hit."""
 
-import resource
 from dataclasses import dataclass
 
-import psutil
-
+from gpunb._devices import host
 from gpunb._devices.usage import read_room_for
 from gpunb._explain.advice.facts import is_substantial
 from gpunb._ledger.ledger import FailedRequest
@@ -69,28 +67,14 @@ def _measure(recorder: Recorder, failure: FailedRequest, limit: int | None) -> R
                 return Room(pool_limit, True, free, pool_used, pool_cached)
         if limit and not limits and used + cached + requested > limit:  # since lifted
             return Room(limit, True, max(limit - used - cached, 0), used, cached)
-        if (
-            failure.device == HOST
-            and (process_limit := _process_limit(released_since))
-            and process_limit[1] < requested
-        ):
-            return Room(process_limit[0], True, process_limit[1], used, cached)
+        ulimit = host.tightest_ulimit() if failure.device == HOST else None
+        if ulimit and (free := max(ulimit.room - released_since, 0)) < requested:
+            return Room(ulimit.total, True, free, used, cached)
 
     asked = failure.pools[failure.pool] if failure.pool else None
     own_cache = asked.cached if asked else cached if len(failure.pools) == 1 else 0
     left = None if status.free is None else max(status.free - released_since, 0)
     return Room(status.total, False, left, used, own_cache, cached - own_cache, status.other_processes or 0)
-
-
-def _process_limit(released_since: int) -> tuple[int, int] | None:
-    """The tighter of `ulimit -v` and `ulimit -d`, and the room that was left under it."""
-    memory = psutil.Process().memory_info()
-    limits = [
-        (limit, max(limit - in_use - released_since, 0))
-        for kind, in_use in ((resource.RLIMIT_AS, memory.vms), (resource.RLIMIT_DATA, memory.data))
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
-    ]
-    return min(limits, key=lambda each: each[1], default=None)
 
 
 def judge(requested: int | None, room: Room) -> Cause:

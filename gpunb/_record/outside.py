@@ -12,7 +12,6 @@ from typing import Generic, NamedTuple, TypeVar
 from gpunb._devices import driver, host, mappings, usage
 from gpunb._devices.gate import gate
 from gpunb._ledger.ledger import Ledger, fault_name
-from gpunb._ledger.probes import PoolProbe
 from gpunb._reports.devices import HOST, PINNED, ordinal
 from gpunb._reports.outside import NOTABLE_BYTES, OutsideCause, OutsideSample, add_sample
 from gpunb._reports.status import DeviceStatus
@@ -166,15 +165,16 @@ class OutsideMeter:
         return {device: self._difference(device, share) for device, share in self._shares.read().items()}
 
     def _difference(self, device: str, share: int | None) -> int | None:
-        is_unseen = any(fault_name(pool.library) in faults.switched_off for pool in self._charged_to(device))
-        return None if share is None or is_unseen else share - self._held_on(device)
+        held = self._held_on(device)
+        return None if share is None or held is None else share - held
 
-    def _held_on(self, device: str) -> int:
-        return sum(self._ledger.usage(pool).held for pool in self._charged_to(device))
-
-    def _charged_to(self, device: str) -> list[PoolProbe]:
+    def _held_on(self, device: str) -> int | None:
+        """None if a fault has switched off the recording of one of its pools."""
         charged = (HOST, PINNED) if device == HOST else (device,)
-        return [pool for pool in self._ledger.pools if pool.device in charged and pool.resident]
+        pools = [pool for pool in self._ledger.pools if pool.device in charged and pool.resident]
+        if any(fault_name(pool.library) in faults.switched_off for pool in pools):
+            return None
+        return sum(self._ledger.usage(pool).held for pool in pools)
 
     def _outside(self, device: str, difference: int | None) -> int | None:
         if difference is None:

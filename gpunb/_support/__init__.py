@@ -1,1 +1,1 @@
-"""Plumbing that every package may use: faults, interrupts, patches, the ticker and the fork hook."""
+"""Plumbing that every package may use: faults, interrupts, patches, the ticker, forks and the shell."""

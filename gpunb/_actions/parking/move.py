@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 
 from gpunb._reports.parking import MoveUnderWay
+from gpunb._support.shell import in_notebook
 
 ANNOUNCED_BYTES = 2 << 30
 _SEND_SECONDS = 0.02
@@ -39,10 +40,9 @@ def interrupts_held() -> Iterator[None]:
 def progress_shown(verb: str, nbytes: int) -> Iterator[None]:
     """No thread can run during a move, so the browser draws a long one's bar from its expected time."""
     report = MoveUnderWay(verb, nbytes, nbytes / _BYTES_PER_SECOND[verb])
-    shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
     if nbytes < ANNOUNCED_BYTES:
         yield
-    elif not hasattr(shell, "kernel"):
+    elif not in_notebook():
         with contextlib.suppress(OSError, ValueError):  # stderr is closed
             print(report, file=sys.stderr, flush=True)
         yield

@@ -28,6 +28,7 @@ from gpunb._reports.parking import MovedCard, Parking
 from gpunb._support import ticker
 from gpunb._support.finalisers import gpu_objects, keeper
 from gpunb._support.patches import Patches
+from gpunb._support.shell import running_shell
 
 POLL_SECONDS = 1.0
 #: A parked process that is stuck on its way out is ended after this long.
@@ -180,7 +181,7 @@ class Parker:
         span.callback(atexit.unregister, _exit_parked)
 
     def _guard_shell(self) -> None:
-        if (ipython := sys.modules.get("IPython")) and (shell := ipython.get_ipython()):
+        if shell := running_shell():
             from gpunb._actions.parking.shell import ShellGuard
 
             self._guard = self._span.enter_context(contextlib.ExitStack())

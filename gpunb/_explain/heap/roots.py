@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from gpunb._core import native
 from gpunb._explain.heap import frames
+from gpunb._support.shell import running_shell
 
 _RESULT_NAME = re.compile(r"_{1,3}|_\d+")
 #: As IPython starts. It stops updating the underscores if they disagree.
@@ -48,8 +49,7 @@ class Namespaces:
     """The namespaces themselves. It holds none of their values, which would spoil the reference counts."""
 
     def __init__(self) -> None:
-        ipython = sys.modules.get("IPython")
-        self.shell = ipython.get_ipython() if ipython else None
+        self.shell = running_shell()
         self.modules = {
             name: module for name, module in list(sys.modules.items()) if issubclass(type(module), ModuleType)
         }

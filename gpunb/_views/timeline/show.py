@@ -1,23 +1,18 @@
 """Picks the view of a timeline that suits the front end. Each is imported only when it is needed."""
 
-import sys
 from typing import TYPE_CHECKING
 
 from gpunb._files.paths import PathLike
 from gpunb._reports.details import TimelineDetails
 from gpunb._reports.timeline import Timeline, TimelineFeed
 from gpunb._support.muting import unrecorded
+from gpunb._support.shell import in_notebook
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from gpunb._views.timeline.picture import StaticWatch
     from gpunb._views.timeline.widget import Watch
-
-
-def in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 def watch(
