@@ -271,4 +271,4 @@ def test_checkers_arrays_are_not_recorded_and_do_not_count_against_a_limit(isola
 
 def test_a_search_leaves_no_array_among_the_users():
     check_kernel(STENCIL)
-    assert not [row.name for row in gpunb.holders() if "gpunb._kernels.search" in row.name]
+    assert not [row.name for row in gpunb.holders() if "gpunb._kernels" in row.name]

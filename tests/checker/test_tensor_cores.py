@@ -1,7 +1,10 @@
+import gc
+
 import numpy as np
 import pytest
 
 from gpunb._kernels import Kernel
+from gpunb._kernels.isa.fragments import Fragment
 from gpunb._kernels.loading import load
 from gpunb._kernels.sources import read_source
 
@@ -104,3 +107,9 @@ def test_gpu_computes_the_same_product(kernels, form):
 def test_faults_are_found(kernels, form, fault, kinds):
     report = kernels[form].check(1, 64, (A, B, np.zeros(2048, np.float32), fault))
     assert {finding.kind for finding in report.findings} == kinds
+
+
+def test_a_check_keeps_none_of_its_tables(kernels):
+    kernels["half_16_16_16"].check(1, 64, (A, B, np.zeros(2048, np.float32), 0))
+    gc.collect()
+    assert not any(type(each) is Fragment for each in gc.get_objects())

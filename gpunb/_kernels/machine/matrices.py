@@ -1,6 +1,5 @@
 """The tensor cores' instructions, run for warps whose threads have met at one."""
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -21,13 +20,15 @@ _WORD = UNSIGNED[4]
 
 def perform(frame: Frame, instruction: Instruction) -> None:
     """All threads of a warp must run the same instruction, so ``frame`` holds whole warps."""
+    steps = frame.state.matrix_steps
     try:
-        _translate(instruction)(frame)
+        if instruction not in steps:
+            steps[instruction] = _translate(instruction)
+        steps[instruction](frame)
     except (LookupError, ValueError, TypeError):  # A form of it with other operands or modifiers.
         raise unsupported(instruction) from None
 
 
-@functools.lru_cache(maxsize=256)
 def _translate(instruction: Instruction) -> Action:
     types = [modifier for modifier in instruction.modifiers if modifier in DTYPES]
     if instruction.opcode == "ldmatrix":

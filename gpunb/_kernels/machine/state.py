@@ -1,8 +1,11 @@
 """All that a running launch consists of, apart from its groups of threads."""
 
+from collections.abc import Callable
+
 from gpunb._kernels.arguments import Arguments
 from gpunb._kernels.arrays import Array
 from gpunb._kernels.code.program import Program
+from gpunb._kernels.code.ptx import Instruction
 from gpunb._kernels.machine.absence import AbsenceExplainer
 from gpunb._kernels.machine.copies import AsynchronousCopies
 from gpunb._kernels.machine.layout import Layout
@@ -33,6 +36,8 @@ class LaunchState:
         self.clock = 0
         #: The line being run.
         self.line = 0
+        #: The tensor cores' instructions, translated. Their arrays must not outlive a check.
+        self.matrix_steps: dict[Instruction, Callable[..., None]] = {}
 
     def load(self, arguments: Arguments) -> None:
         self.layout = Layout(self.memory, self.program, self.shape, arguments)
