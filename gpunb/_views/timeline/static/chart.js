@@ -257,7 +257,9 @@ class Chart {
     const y = Math.round(this.y(this.ceiling));
     for (let x = this.left; x < this.right; x += 9) this.#fill(ALERT, 1).fillRect(x, y, Math.min(5, this.right - x), 1.25);
     const text = `${this.device.limit ? "limit" : "capacity"} ${formatSize(this.ceiling)}`;
-    this.#label(text, this.left + 5, y + 9, "left", 1, ALERT);
+    // The label sits in a gap of the line, on the bare page, as the pools may reach up to it.
+    this.pen.clearRect(this.left + 14, y - 6, this.pen.measureText(text).width + 8, 13);
+    this.#label(text, this.left + 18, y + 1, "left", 1, ALERT);
   }
 
   #drawFailures() {
