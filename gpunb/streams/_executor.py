@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
 from typing import Any, ParamSpec, TypeVar
@@ -12,7 +13,7 @@ from gpunb.streams import _devices, _random, _threads
 from gpunb.streams._backend import StreamDevice
 from gpunb.streams._future import StreamFuture
 from gpunb.streams._holds import holds
-from gpunb.streams._task import Call, Prerequisites, Task
+from gpunb.streams._task import Prerequisites, Task
 from gpunb.streams._workers import WorkerGroup
 
 _P = ParamSpec("_P")
@@ -74,15 +75,10 @@ class StreamExecutor(Executor):
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """Run ``fn(*args, **kwargs)`` in a worker, after the work that this thread has queued."""
-        return self._submit((fn, args, kwargs), {})
-
-    def _submit(self, call: Call, known: dict[WorkerGroup, Prerequisites]) -> Future[Any]:
         group, device = next(self._places)
-        after = known.get(group)
-        if after is None:
-            after = known[group] = Prerequisites(device or _devices.resolve())
-        future: StreamFuture[Any] = StreamFuture(group.turns)
-        group.add(Task(call, after, _random.task_path(self._submitted), future))
+        after = Prerequisites(device or _devices.resolve())
+        future: StreamFuture[_T] = StreamFuture(group.turns)
+        group.add(Task((fn, args, kwargs), after, _random.task_path(self._submitted), future))
         return future
 
     def map(self, fn: Callable[..., _T], *iterables: Iterable[Any], **options: Any) -> Iterator[_T]:
@@ -91,7 +87,11 @@ class StreamExecutor(Executor):
         is_at_hand = all(type(each) in (list, tuple, range) for each in iterables)
         if not is_at_hand or "buffersize" in options or type(self).submit is not StreamExecutor.submit:
             return super().map(fn, *iterables, **options)
-        return _Batch(self).map(fn, *iterables, **options)
+        batch = _Batch(self._places, self._submitted)
+        results = batch.map(fn, *iterables, **options)
+        for group, tasks in batch.tasks.items():
+            group.add_all(tasks)
+        return results
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As for any executor. Waiting includes the tasks' work on the GPU, and releasing the streams."""
@@ -104,14 +104,21 @@ class StreamExecutor(Executor):
 
 
 class _Batch(Executor):
-    """Submits tasks between which the caller queues nothing, so that they share their prerequisites."""
+    """Gathers tasks between which the caller queues nothing, so that they share their prerequisites."""
 
-    def __init__(self, executor: StreamExecutor) -> None:
-        self._executor = executor
-        self._known: dict[WorkerGroup, Prerequisites] = {}
+    def __init__(
+        self, places: Iterator[tuple[WorkerGroup, StreamDevice | None]], submitted: "itertools.count[int]"
+    ) -> None:
+        self.tasks: defaultdict[WorkerGroup, list[Task]] = defaultdict(list)
+        self._places, self._submitted = places, submitted
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
-        return self._executor._submit((fn, args, kwargs), self._known)
+        group, device = next(self._places)
+        tasks = self.tasks[group]
+        after = tasks[0].after if tasks else Prerequisites(device or _devices.resolve())
+        future: StreamFuture[_T] = StreamFuture(group.turns)
+        tasks.append(Task((fn, args, kwargs), after, _random.task_path(self._submitted), future))
+        return future
 
 
 def _resolve_all(devices: Iterable[_devices.DeviceLike]) -> list[StreamDevice]:

@@ -171,6 +171,13 @@ class WorkerGroup:
                 if sleepers := [worker for worker in self.workers if worker.asleep]:
                     min(sleepers, key=_WorkerThread.load).wake()
 
+    def add_all(self, tasks: list[Task]) -> None:
+        """The first few wake or start every worker that can help, so the rest need only join the queue."""
+        with self.lock:
+            for task in tasks[: self._size]:
+                self.add(task)
+            self.pending.extend(tasks[self._size :])
+
     def _free_worker(self, task: Task) -> _WorkerThread | None:
         """One whose stream has drained, or has only work that the task must wait for in any case."""
         if (follows := task.after.last_fetched) and not self.pending:
