@@ -168,7 +168,7 @@ def measure_programs():
         waits = ours.waits() - waits
         drivers = compare(program, peers["MemoryAsyncPool"].installed, rounds=4)
         held = f"{ours.held() / MiB:.0f} / {cupy.get_default_memory_pool().total_bytes() / MiB:.0f} MiB"
-        cold = compare(program, ours.installed, rounds=4, settle=release_caches)
+        cold = compare(program, ours.installed, rounds=rounds, settle=release_caches)
         ratios = (f"{each.ratio:.3f}x" for each in (control, warm, drivers, cold))
         rows.append(
             [name, f"{control.baseline_seconds * 1e3:.0f} ms", *ratios, held, waits, "yes" if same else "NO"]
