@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gpunb._core import native
 from gpunb._explain.heap import frames
 from gpunb._explain.source import SourceReader
+from gpunb._libraries.pandas import rows_being_merged
 from gpunb._libraries.roles import CallFrame, ModelRun, Shortage
 from gpunb._record import places
 from gpunb._record.recorder import Recorder
@@ -28,6 +29,7 @@ class Incident(NamedTuple):
     read_names: frozenset[str] = frozenset()
     assigned_names: frozenset[str] = frozenset()
     joined_names: frozenset[str] = frozenset()
+    merged_rows: int | None = None
 
     @property
     def fingerprint(self) -> object:
@@ -82,4 +84,5 @@ def _with_stack(recorder: Recorder, incident: Incident, entries: list[TracebackT
         read_names=frozenset(read),
         assigned_names=frozenset(assigned),
         joined_names=frozenset(joined),
+        merged_rows=rows_being_merged(stack),
     )

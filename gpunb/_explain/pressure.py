@@ -14,6 +14,7 @@ from gpunb._libraries.roles import BlockUse, ModelRun
 from gpunb._record import places
 from gpunb._record.peak_uses import find_uses
 from gpunb._record.recorder import Recorder
+from gpunb._reports.devices import HOST
 from gpunb._reports.holders import Holder
 from gpunb._reports.profile import (
     ACTIVATIONS,
@@ -62,7 +63,7 @@ def pressure_of_peak(
     if run:
         had_backward = any(block.fate == "freed in backward" for block in blocks)
         run = run._replace(is_training=had_backward, phase="backward" if had_backward else "forward")
-        run = _completed(run, blocks, parts, had_backward)
+        run = _completed(run, usage.device, blocks, parts, had_backward)
     return Pressure(
         capacity,
         is_limited,
@@ -93,7 +94,9 @@ def pressure_of_failure(
         for key in each.reaches
     }
     temporaries = [block for block in fresh if block.fate != "alive" or block.key not in lasting]
-    run = incident.run and _completed(incident.run, fresh, parts, "backward" in incident.read_names)
+    run = incident.run and _completed(
+        incident.run, failure.device, fresh, parts, "backward" in incident.read_names
+    )
     requested = failure.requested or incident.shortage.requested
     others = {pool: usage.cached for pool, usage in failure.pools.items() if pool is not failure.pool}
     other_caches: Counter[str] = Counter()
@@ -125,6 +128,7 @@ def pressure_of_failure(
         read_names=incident.read_names,
         assigned_names=incident.assigned_names,
         joined_names=incident.joined_names,
+        merged_rows=incident.merged_rows,
         pool=(failure.pool.library, failure.pool.name) if failure.pool else ("", ""),
         stranded=stranded,
         pinning=_pinning(inventory, failure) if stranded else (),
@@ -134,17 +138,19 @@ def pressure_of_failure(
     )
 
 
-def _completed(run: ModelRun, blocks: list[LiveBlock], parts: Counter[str], calls_backward: bool) -> ModelRun:
+def _completed(
+    run: ModelRun, device: str, blocks: list[LiveBlock], parts: Counter[str], calls_backward: bool
+) -> ModelRun:
     """Adds what the frames cannot tell: whether a graph is being kept, and a backward pass is to follow."""
     if run.phase not in ("loading", "copying"):
         # Weights on another device, or mapped from a file, take none of this room.
-        run = run._replace(weight_bytes=min(run.weight_bytes, parts[WEIGHTS]))
+        absent = max(run.weight_bytes - parts[WEIGHTS], 0)
+        run = run._replace(weight_bytes=run.weight_bytes - absent, uncounted_bytes=absent * (device == HOST))
     made = (each for each in blocks if each.phase in ("forward", "generation"))
     with_graph = sum(block.size * (1 if block.flags & GRAD_ENABLED else -1) for block in made)
     has_graph = run.phase in ("backward", "optimiser") or (with_graph >= 0 and run.trainable_bytes > 0)
-    is_training = (
-        has_graph and run.phase not in ("loading", "copying") and (run.is_training or calls_backward)
-    )
+    is_trained = run.is_training or (calls_backward and not run.is_bystander)
+    is_training = has_graph and run.phase not in ("loading", "copying") and is_trained
     return run._replace(has_graph=has_graph, is_training=is_training)
 
 

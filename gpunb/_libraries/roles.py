@@ -78,8 +78,9 @@ class ModelRun(NamedTuple):
     inner_functions: tuple[str, ...]
     #: Whether the innermost was one of PyTorch's own layers, other than attention.
     is_in_layer: bool
-    #: Whether it is in evaluation mode, or only other models have an optimiser.
-    is_set_aside: bool
+    is_in_eval_mode: bool
+    #: Whether only other models have an optimiser, as with a teacher.
+    is_bystander: bool
     #: The bytes that a generation's KV cache will have at its greatest length, or 0.
     cache_at_end: int
     #: The width of the logits if they may have been reached, or else the bytes that they will take.
@@ -89,6 +90,8 @@ class ModelRun(NamedTuple):
     shapes: tuple[ArrayShape, ...]
     #: Whether the forward pass keeps an autograd graph.
     has_graph: bool = True
+    #: The weights in RAM that take none of the room, such as mapped ones. A converted copy of them would.
+    uncounted_bytes: int = 0
 
     @property
     def gradient_bytes(self) -> int:

@@ -519,6 +519,72 @@ JOBS = [
         ("8192", "2048"),
         never_says="kept results",
     ),
+    Job(
+        "a teacher whose gradients would not fit, and are never made",
+        24,
+        [f"teacher, net = mlp(512, 16).eval(), mlp(512, 1)\n{SGD}"],
+        "x = torch.ones(256, 512)\ntarget = teacher(x)\nF.mse_loss(net(x), target.detach()).backward()",
+        "batch",
+        r"^[^`]*If nothing.*?`(with torch.no_grad\(\):)`",
+        ("target =", "{0} target ="),
+        never_says="their gradients",
+    ),
+    Job(
+        "gradients of mapped weights, which half precision would bring into the room",
+        12,
+        [
+            "with torch.device('meta'): net = mlp(512, 16)",
+            "%gpumem limit none --device host\ntorch.save(mlp(512, 16).state_dict(), 'mapped.pt')\n"
+            "net.load_state_dict(torch.load('mapped.pt', mmap=True), assign=True)\n%gpumem limit 12MiB --device host",
+        ],
+        "net(torch.ones(2, 512)).sum().backward()",
+        "weights",
+        r"`(requires_grad_\(False\))`",
+        ("net(", "net.zero_grad(); net[:8].{0}; net("),
+        never_says="half precision",
+    ),
+    Job(
+        "a checkpoint that is read beside its model",
+        26,
+        ["net = mlp(512, 16)\ntorch.save(net.state_dict(), 'net.pt')"],
+        "net.load_state_dict(torch.load('net.pt'));",
+        "checkpoint",
+        r"`(map_location.*?)`",
+        ("'net.pt'", "'net.pt', {0}"),
+        never_says="half precision",
+    ),
+    Job(
+        "cosine similarities by broadcasting",
+        48,
+        ["net = mlp(32, 1)"],
+        "a = b = net(torch.ones(512, 32))\nF.cosine_similarity(a[:, None], b[None], dim=2).sum().backward()",
+        "one-request",
+        r"`(F.normalize.*?)`",
+        ("F.cosine_similarity(a[:, None], b[None], dim=2)", "({0})"),
+    ),
+    Job(
+        "pairwise differences that a graph saves",
+        48,
+        ["net = mlp(32, 1)"],
+        "z = net(torch.ones(512, 32))\n(z[:, None] - z).square().sum().backward()",
+        "one-request",
+        r"smaller batch: 1/(\d+)",
+        ("512", "512 // {0}"),
+        never_says="at a time",
+    ),
+    Job(
+        "a merge on a unique key, with many columns",
+        32,
+        [
+            "import pandas as pd\norders = pd.DataFrame({'shop': np.arange(50000) % 100})\n"
+            "shops = pd.DataFrame(np.ones((100, 100))).assign(shop=range(100))"
+        ],
+        "for part in range(1): orders[part::1].merge(shops, on='shop').sum()",
+        "one-request",
+        r"merged table.*1/(\d+) of the rows",
+        ("1): orders[part::1", "{0}): orders[part::{0}"),
+        never_says="duplicates",
+    ),
     *(
         Job(
             f"trials that refer to themselves, {name}",

@@ -124,8 +124,9 @@ def _activations(pressure: Pressure, run: ModelRun) -> Iterator[Proposal]:
         return Proposal(reached * rank, advice)
 
     if run.has_graph and not run.is_training:
-        yield proposal(0.9 * held, _NO_GRAD, rank=1.1)
-    elif run.has_graph and run.phase == "forward" and run.is_set_aside:
+        # The graph of a model that no optimiser trains is most likely waste.
+        yield proposal(0.9 * held, _NO_GRAD, rank=2 if run.is_bystander else 1.1)
+    elif run.has_graph and run.phase == "forward" and run.is_in_eval_mode:
         # transformers loads its models in evaluation mode, and people train them so.
         yield proposal(0.9 * held, _NO_GRAD, rank=0.95 if run.is_pretrained else 1.1)
     if run.batch == 1:

@@ -114,6 +114,8 @@ class Pressure:
     assigned_names: frozenset[str] = frozenset()
     #: The variables that the line passes to the likes of ``concatenate``.
     joined_names: frozenset[str] = frozenset()
+    #: The rows of the two tables, if pandas was merging them.
+    merged_rows: int | None = None
 
     #: The library and the name of the pool that was asked.
     pool: tuple[str, str] = ("", "")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpunb._explain.advice.facts import DECISIVE, Pressure, Proposal
+from gpunb._explain.advice.facts import DECISIVE, Pressure, Proposal, Situation
 from gpunb._libraries.roles import ModelRun
 from gpunb._reports.advice import Advice
 from gpunb._reports.sizes import format_size as size
@@ -17,6 +17,16 @@ def propose(pressure: Pressure) -> Iterator[Proposal]:
         yield from _optimiser_temporaries(pressure, pressure.run)
         yield from _optimiser_state(pressure, pressure.run, pressure.capacity)
         yield from _weights(pressure, pressure.run, pressure.capacity)
+
+
+def checkpoint(situation: Situation, pressure: Pressure) -> Proposal | None:
+    """A checkpoint that is being read is a second copy of the weights, whatever their precision."""
+    read = pressure.temporaries + pressure.requested
+    if pressure.calls[:1] != ("torch.load",) or not pressure.is_substantial(read):
+        return None
+    finding = f"`torch.load` brings the whole file into {situation.device}: {size(read)} or more."
+    cure = 'Give it `map_location="cpu", mmap=True`, which leaves each tensor in the file until it is used.'
+    return Proposal(read, Advice("checkpoint", read, finding, cure, None, pressure.origin, is_estimate=True))
 
 
 def fits(pressure: Pressure) -> bool:
@@ -99,8 +109,8 @@ def _weights(pressure: Pressure, run: ModelRun, capacity: int) -> Iterator[Propo
             weight * rank, Advice("weights", saved, finding, cure, holder, is_estimate=bool(saved))
         )
 
-    if run.weight_itemsize > 2:
-        saved = total * (run.weight_itemsize - 2) // run.weight_itemsize
+    saved = total - 2 * (total + run.uncounted_bytes) // run.weight_itemsize
+    if saved * 10 > total:
         cure = f"Use half precision: {_half_precision_knob(run, is_unfinished)}."
         if total - saved <= usable:
             yield proposal(saved, cure, rank=1)

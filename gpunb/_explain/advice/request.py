@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gpunb._explain.advice.facts import DECISIVE, Pressure, Proposal, Request, Situation
 from gpunb._reports.advice import Advice
-from gpunb._reports.profile import OPTIMISER_STATE, WEIGHTS
+from gpunb._reports.profile import ACTIVATIONS, OPTIMISER_STATE, WEIGHTS
 from gpunb._reports.sizes import format_size as size
 
 _FEW_BLOCKS = 4
@@ -82,15 +82,17 @@ def _diagnose(pressure: Pressure, request: Request, together: int) -> _Diagnosis
         knob = " (`per_device_train_batch_size`)" if run.framework == "Trainer" and run.is_training else ""
         cure = f"They grow with the batch times the length. Use {less}{knob}, or compute the loss in chunks."
         return _Diagnosis("The logits and the loss are the bulk.", cure, saved)
-    if re.search(r"\b(merge|join)\b", called) and "pandas." in called:
-        rows = f" into {max(request.shape):,} rows" if request.shape else ""
+    if pressure.merged_rows is not None:
+        # Only keys that repeat on both sides give more rows than the two tables have.
+        if (rows := max(request.shape or (0,))) <= pressure.merged_rows:
+            cure = f"On {line}, merge only the columns that you need, or 1/{pieces} of the rows at a time."
+            return _Diagnosis("The merged table is the bulk.", cure, saved)
         cure = (
             f"Aggregate one side, or `drop_duplicates` its key, before the merge on {line}. "
             '`validate="many_to_one"` catches this early.'
         )
-        return _Diagnosis(
-            f"The tables join{rows}: each row meets every row that has the same key.", cure, together
-        )
+        what = f"The tables join into {rows:,} rows: each row meets every row that has the same key."
+        return _Diagnosis(what, cure, together)
     argument = re.search(r"\.sort\(\s*([A-Za-z_][\w.]*)\s*[,)]", source)
     if argument and pressure.pool[0] != "torch" and request.like_bytes:
         cure = f"Sort in place, with `{argument[1]}.sort()`, which makes no copy."
@@ -99,14 +101,26 @@ def _diagnose(pressure: Pressure, request: Request, together: int) -> _Diagnosis
         knob = ", with `sparse=True`" if "get_dummies" in called else ""
         cure = f"Keep it sparse on {line}{knob}, or convert a few rows at a time."
         return _Diagnosis("A sparse table is being made dense.", cure, saved)
-    is_broadcast = len(request.shape or ()) > 2 and re.search(r"\[:, *(None|\w+\.newaxis)", source)
+    adds_axis = re.search(r"\[:, *(None|\w+\.newaxis)|unsqueeze\(", source)
+    if adds_axis and "cosine_similarity" in called and pressure.pool[0] == "torch":
+        cure = f"On {line}, `F.normalize(a, dim=-1) @ F.normalize(b, dim=-1).mT` gives the same without them."
+        return _Diagnosis("`cosine_similarity` makes a whole vector for every pair.", cure, together)
+    # A graph saves each piece for the backward pass, so working in pieces would save nothing.
+    is_saved = (
+        pressure.pool[0] == "torch" and pressure.parts[ACTIVATIONS] and "backward" in pressure.read_names
+    )
+    batch_share = f"a smaller batch: 1/{pieces} of its size"
     if (
-        is_broadcast
+        (adds_axis and len(request.shape or ()) > 2)
         or _is_square(request)
         or re.search("[cp]dist|pairwise|outer|cosine_sim|corrcoef", called)
     ):
         cure = f"On {line}, take 1/{pieces} of the rows at a time, and keep only what you need of each piece."
-        return _Diagnosis("A value for every pair is the bulk.", cure, saved)
+        return _Diagnosis(
+            "A value for every pair is the bulk.", f"Use {batch_share}." if is_saved else cure, saved
+        )
+    if is_saved:
+        return _Diagnosis("", f"Check the shape on {line}, or use {batch_share}.", saved)
     smaller = " or use float32," if request.dtype == "float64" and pieces <= 2 else ""
     return _Diagnosis(
         "", f"Check the shape on {line},{smaller} or work on 1/{pieces} of it at a time.", saved

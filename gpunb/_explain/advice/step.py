@@ -10,6 +10,9 @@ from gpunb._reports.sizes import format_size as size
 
 
 def propose(situation: Situation, pressure: Pressure) -> Iterator[Proposal]:
+    if checkpoint := model.checkpoint(situation, pressure):
+        yield checkpoint
+        return
     yield from model.propose(pressure)
     if not model.fits(pressure) and pressure.could_fit:
         return

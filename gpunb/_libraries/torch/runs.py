@@ -89,7 +89,8 @@ def read_run(frames: Sequence[CallFrame], find_owners: Callable[[], list[Any]]) 
             active=tuple(map(native.module_tag, active)),
             inner_functions=tuple(_inner_functions(frames)),
             is_in_layer=bool(active) and _is_stock_layer(active[-1]),
-            is_set_aside=not layers[0].fields.get("training") or (optimiser is None and has_optimisers),
+            is_in_eval_mode=not layers[0].fields.get("training"),
+            is_bystander=optimiser is None and has_optimisers,
             cache_at_end=_cached_values(frames) * max(itemsize, 2),
             vocabulary=head[1] if head and is_past_layers else None,
             logits_to_come=4 * tokens * head[1] if head and not is_past_layers else 0,
@@ -119,16 +120,17 @@ def _phase(frames: Sequence[CallFrame]) -> RunPhase | None:
 
 
 def _model(owners: list[Any], active: list[Any], is_loading: bool) -> list[_Layer]:
-    """The modules, in order, of the outermost model that was running, or else of the largest."""
+    """The modules, in order, of the model that was running, or else of the largest in training."""
     modules = [each for each in owners if issubclass(type(each), torch.nn.Module)]
     inner = {id(child) for module in modules for child in members(module, "_modules").values()}
     models = [list(_layers(root, set())) for root in modules if id(root) not in inner]
 
-    def rank(layers: list[_Layer]) -> tuple[bool, int]:
+    def rank(layers: list[_Layer]) -> tuple[bool, bool, int]:
         weights = [each for layer in layers for each in members(layer.module, "_parameters").values()]
         total = sum(_bytes(each) for each in weights if _is_tensor(each))
         is_running = any(layer.module is each for layer in layers for each in active[:1] + active[-1:])
-        return is_running and (is_loading or total > 0), total
+        is_trained = not is_loading and _optimiser(owners, [], {id(each): each for each in weights})[0]
+        return is_running and (is_loading or total > 0), bool(is_trained), total
 
     return max(models, key=rank, default=[])
 
