@@ -181,7 +181,7 @@ def pipeline_throughput(cupy, cupyx, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     rounds = parser.parse_args().rounds
     if Stream().device == "host":
         print("Host streams. The pipeline needs a GPU.")
