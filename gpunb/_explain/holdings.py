@@ -18,6 +18,7 @@ from gpunb._record import places
 from gpunb._record.recorder import Recorder
 from gpunb._reports.holders import Holder
 from gpunb._reports.place import Place
+from gpunb._reports.profile import OTHER
 
 #: Of each device, only the largest holders are looked into, each by a sample of its blocks.
 MAX_HOLDINGS = 200
@@ -129,9 +130,30 @@ def _holding(
         ),
         is_carried=bool(statement and statement.carries(name)),
         is_backpropagated=bool(place and name in reader.backpropagated(place.file)),
+        loaded_at=_loaded_at(holder, reader),
         is_fresh=sum(block.size * (1 if block.cell == cell else -1) for block in blocks) > 0,
         sites=Counter({site: count * weight for site, count in sites.items()}),
     )
+
+
+def _loaded_at(holder: Holder, reader: SourceReader) -> Place | None:
+    origin, variable = holder.origin, holder.variable
+    if not (origin and variable and holder.role == OTHER and re.search(r"\bload(_file)?\(", origin.source)):
+        return None
+    loads = [
+        (file, each)
+        for cell, file in reversed(reader.cell_files.items())
+        if cell >= (origin.cell or 0)
+        for each in reader.statements(file)
+        if "load_state_dict" in each.mentions and variable in each.read
+    ]
+    if not loads or any(each.is_in_loop or each.function for _, each in loads):
+        return None
+    # Of a checkpoint's parts, only those that were loaded are copies.
+    paths = (path for _, each in loads for path in each.arguments_of("load_state_dict"))
+    if not any(holder.name == path or holder.name.startswith(f"{path}[") for path in paths):
+        return None
+    return places.place(loads[-1][0], loads[-1][1].line, "<module>")
 
 
 def _stores(

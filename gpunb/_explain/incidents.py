@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpunb._core import native
 from gpunb._explain.heap import frames
+from gpunb._explain.needs import read_by_functions, stale_names
 from gpunb._explain.source import SourceReader
 from gpunb._libraries.pandas import rows_being_merged
 from gpunb._libraries.roles import CallFrame, ModelRun, Shortage
@@ -29,6 +30,10 @@ class Incident(NamedTuple):
     read_names: frozenset[str] = frozenset()
     assigned_names: frozenset[str] = frozenset()
     joined_names: frozenset[str] = frozenset()
+    functions_names: frozenset[str] = frozenset()
+    stale_names: frozenset[str] = frozenset()
+    lines: tuple[tuple[str, int], ...] = ()
+    is_in_loop: bool = False
     merged_rows: int | None = None
 
     @property
@@ -61,6 +66,7 @@ def _with_stack(recorder: Recorder, incident: Incident, entries: list[TracebackT
     read: set[str] = set()
     assigned: set[str] = set()
     joined: set[str] = set()
+    lines: list[tuple[str, int]] = []
     origin = None
     for entry in (each for each in entries if not frames.is_machinery(each.tb_frame)):
         frame, code = entry.tb_frame, entry.tb_frame.f_code
@@ -73,10 +79,13 @@ def _with_stack(recorder: Recorder, incident: Incident, entries: list[TracebackT
             read |= {"backward"}.intersection(code.co_names)
             continue
         origin = places.place(code.co_filename, entry.tb_lineno, code.co_qualname)
+        lines.append((code.co_filename, entry.tb_lineno))
         read |= reader.names_read(code.co_filename)
         if statement := reader.statement_at(code.co_filename, entry.tb_lineno):
             assigned |= statement.replaced
             joined |= {name for name in code.co_names if statement.joins(name)}
+    reads = read_by_functions(reader.cell_files.values())
+    outermost = reader.statement_at(*lines[0]) if lines else None
     return incident._replace(
         origin=origin,
         run=recorder.read_run(stack),
@@ -84,5 +93,9 @@ def _with_stack(recorder: Recorder, incident: Incident, entries: list[TracebackT
         read_names=frozenset(read),
         assigned_names=frozenset(assigned),
         joined_names=frozenset(joined),
+        functions_names=frozenset[str]().union(*reads.values()),
+        stale_names=frozenset(stale_names(reader, *lines[0], reads) if lines else ()),
+        lines=tuple(lines),
+        is_in_loop=bool(outermost and outermost.is_in_loop),
         merged_rows=rows_being_merged(stack),
     )

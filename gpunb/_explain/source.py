@@ -30,11 +30,18 @@ class Statement(NamedTuple):
     node: ast.AST
     line: int
     last_line: int
-    is_in_loop: bool
+    #: The outermost loop that it is in, within its function.
+    loop: ast.stmt | None
     #: The function that it is in, if any.
     function: str | None
     #: The variables and attributes in it.
     mentions: set[str]
+    #: The first lines of the ``if`` and ``match`` statements that it is in, outermost first.
+    conditions: tuple[int, ...]
+
+    @property
+    def is_in_loop(self) -> bool:
+        return self.loop is not None
 
     @property
     def is_import(self) -> bool:
@@ -49,9 +56,21 @@ class Statement(NamedTuple):
         return _names(self.node, ast.Store)
 
     @property
+    def read(self) -> set[str]:
+        updated = self.assigned if isinstance(self.node, ast.AugAssign) else set()
+        return _names(self.node, ast.Load) | updated
+
+    @property
     def replaced(self) -> set[str]:
         """The variables that it assigns without reading them."""
-        return set() if isinstance(self.node, ast.AugAssign) else self.assigned - _names(self.node, ast.Load)
+        return self.assigned - self.read
+
+    def arguments_of(self, function: str) -> list[str]:
+        """The source of each positional argument that it passes to a function or method of that name."""
+        calls = (each for each in ast.walk(self.node) if isinstance(each, ast.Call))
+        return [
+            ast.unparse(each) for call in calls if _last_name(call.func) == function for each in call.args
+        ]
 
     def carries(self, name: str) -> bool:
         """Whether it assigns the variable from a call that takes it, as ``out, state = rnn(x, state)``."""
@@ -100,7 +119,7 @@ class SourceReader:
         if file not in self._statements:
             try:
                 self._statements[file] = list(
-                    _walk(ast.parse("".join(linecache.getlines(file))), False, None)
+                    _walk(ast.parse("".join(linecache.getlines(file))), None, None, ())
                 )
             except (SyntaxError, ValueError, RecursionError):
                 self._statements[file] = []
@@ -143,20 +162,23 @@ class SourceReader:
         return read.union(*map(_mentions, updated), (node.attr for node in attributes))
 
 
-def _walk(parent: ast.AST, is_in_loop: bool, function: str | None) -> Iterator[Statement]:
+def _walk(
+    parent: ast.AST, loop: ast.stmt | None, function: str | None, conditions: tuple[int, ...]
+) -> Iterator[Statement]:
     for node in ast.iter_child_nodes(parent):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            yield from _walk(node, False, node.name)
-        elif hasattr(node, "body") and not isinstance(node, ast.expr):
-            yield from _walk(node, is_in_loop or isinstance(node, _LOOPS), function)
-        elif isinstance(node, ast.withitem | ast.match_case):
-            yield from _walk(node, is_in_loop, function)
+            yield from _walk(node, None, node.name, ())
+        elif isinstance(node, ast.If | ast.Match):
+            yield from _walk(node, loop, function, (*conditions, node.lineno))
+        elif isinstance(node, _LOOPS):
+            yield from _walk(node, loop or node, function, conditions)
+        elif isinstance(node, ast.withitem) or (hasattr(node, "body") and not isinstance(node, ast.expr)):
+            yield from _walk(node, loop, function, conditions)
         elif isinstance(node, ast.stmt | ast.expr):
             has_lambda = any(isinstance(each, ast.Lambda) for each in ast.walk(node))
             owner = function or ("<lambda>" if has_lambda else None)
-            yield Statement(
-                node, node.lineno, node.end_lineno or node.lineno, is_in_loop, owner, _mentions(node)
-            )
+            last_line = node.end_lineno or node.lineno
+            yield Statement(node, node.lineno, last_line, loop, owner, _mentions(node), conditions)
 
 
 def _names(node: ast.AST, context: type) -> set[str]:

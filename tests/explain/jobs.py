@@ -585,6 +585,68 @@ JOBS = [
         ("1): orders[part::1", "{0}): orders[part::{0}"),
         never_says="duplicates",
     ),
+    Job(
+        "a model and its optimiser that are made again beside the old ones",
+        40,
+        [
+            "net = mlp(512, 8)\noptimizer = torch.optim.Adam(net.parameters())\n"
+            "loss = net(torch.ones(2, 512)).sum()\nloss.backward(); optimizer.step()\n"
+            "def evaluate(x): return net(x)"
+        ],
+        "net = mlp(512, 8)\noptimizer = torch.optim.Adam(net.parameters())\nfor _ in range(2):\n"
+        "    loss = net(torch.ones(2, 512)).sum()\n    loss.backward(); optimizer.step()",
+        "unused",
+        r"keeps its old value, 32.*`del net, optimizer, loss`",
+        None,
+    ),
+    Job(
+        "the last turn's array, while the next is made",
+        32,
+        [],
+        "for n in range(3):\n    table = np.ones(20 * MiB, 'u1')\n    table.sum()",
+        "unused",
+        r"`table` keeps its old value.*Put `(.*?)`",
+        ("table = np", "{0}; table = np"),
+    ),
+    Job(
+        "data that only a function from another cell reads",
+        32,
+        [
+            f"net = mlp(128, 12)\n{SGD}\ndata = torch.ones(16384, 128)",
+            "def next_batch(size): return data[:size].clone()",
+        ],
+        "net(next_batch(4096)).sum().backward()",
+        "batch",
+        r"smaller batch: (\d+), not 4096",
+        ("4096", "{0}"),
+        never_says="del data",
+    ),
+    Job(
+        "a checkpoint that stays after it has been loaded",
+        44,
+        [
+            "net = mlp(512, 16)\ntorch.save(dict(net=net.state_dict(), epoch=1), 'last.pt')",
+            "saved = torch.load('last.pt')\nnet.load_state_dict(saved['net']);",
+        ],
+        "for _ in range(saved['epoch']): net(torch.ones(2, 512)).sum().backward()",
+        "unused",
+        r"second copy.*`del saved\['net'\]`",
+        None,
+    ),
+    Job(
+        "a hook that fills a dict, which must outlive the commands",
+        32,
+        [
+            f"import collections\n{SMALL}\nseen = collections.defaultdict(list)\n"
+            "for layer in [*net, *[each[0] for each in net]]:\n"
+            "    layer.register_forward_hook(lambda module, _, output: seen[id(module)].append(output.detach()))"
+        ],
+        "for _ in range(40): net(torch.ones(512, 128)).sum().item()",
+        "piling-up",
+        r"`seen` grows.*`seen.clear\(\)`",
+        ("40", "2"),
+        never_says="does not use",
+    ),
     *(
         Job(
             f"trials that refer to themselves, {name}",

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from gpunb._explain.advice import room, step, waste
-from gpunb._explain.advice.facts import Proposal, Situation
+from gpunb._explain.advice import room, step, unused, waste
+from gpunb._explain.advice.facts import WASTE_WEIGHT, Proposal, Situation
 from gpunb._reports.advice import Advice
 
 MAX_ADVICE = 4
@@ -16,7 +16,9 @@ def advise(situation: Situation) -> tuple[Advice, ...]:
     proposals: list[Proposal] = [*waste.propose(situation)]
     if pressure := situation.pressure:
         # A step is not too large if most of the room went to waste.
-        is_wasted = any(2 * each.weight > waste.WASTE_WEIGHT * situation.used for each in proposals)
+        is_wasted = any(2 * each.weight > WASTE_WEIGHT * situation.used for each in proposals)
+        named = {each.advice.holder for each in proposals}
+        proposals += (each for each in unused.propose(situation, pressure) if each.advice.holder not in named)
         proposals += room.propose(situation, pressure)
         if not (is_wasted and pressure.could_fit):
             proposals += step.propose(situation, pressure)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from gpunb._reports.profile import GRADIENTS, OPTIMISER_STATE, WEIGHTS
 LEAST_BYTES = 16 << 20
 #: From this share of the room, a part, a cache or a neighbour is a cause.
 LEAST_SHARE = 0.1
+#: Waste comes before a larger part that the job needs, since its cure costs nothing.
+WASTE_WEIGHT = 4
 #: The weight of a part that cannot fit, whatever else is done. It comes before all waste.
 DECISIVE = 10
 MODEL_PARTS = (WEIGHTS, GRADIENTS, OPTIMISER_STATE)
@@ -50,6 +53,8 @@ class Holding:
     is_carried: bool = False
     #: Whether the source calls ``backward`` on something made from it.
     is_backpropagated: bool = False
+    #: The last line that passes it to ``load_state_dict``, if it came from a file and no loop does that.
+    loaded_at: Place | None = None
     growth: Leak | None = None
     #: Whether most of it was made by the cell that is being judged.
     is_fresh: bool = False
@@ -112,6 +117,13 @@ class Pressure:
     #: The names that the cell and its running functions read, and those that the line was about to replace.
     read_names: frozenset[str] = frozenset()
     assigned_names: frozenset[str] = frozenset()
+    #: The globals that any of the notebook's functions reads. A hook or a data set may have called it.
+    functions_names: frozenset[str] = frozenset()
+    #: The variables that the cell had yet to assign, and would not have read until then.
+    stale_names: frozenset[str] = frozenset()
+    #: The file and number of each of the user's lines that was running, and whether the cell's is in a loop.
+    lines: tuple[tuple[str, int], ...] = ()
+    is_in_loop: bool = False
     #: The variables that the line passes to the likes of ``concatenate``.
     joined_names: frozenset[str] = frozenset()
     #: The rows of the two tables, if pandas was merging them.
@@ -140,6 +152,9 @@ class Pressure:
 
     def is_substantial(self, size: int) -> bool:
         return is_substantial(size, self.capacity)
+
+    def needs_any(self, variables: Iterable[str]) -> bool:
+        return any(each in self.read_names or each in self.functions_names for each in variables)
 
 
 @dataclass(frozen=True)

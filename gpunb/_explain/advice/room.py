@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpunb._explain.advice.facts import Pressure, Proposal, Situation
-from gpunb._explain.advice.waste import WASTE_WEIGHT, deletion_of, in_order
+from gpunb._explain.advice.deletion import in_order
+from gpunb._explain.advice.facts import WASTE_WEIGHT, Pressure, Proposal, Situation
 from gpunb._reports.advice import Advice
 from gpunb._reports.devices import HOST
 from gpunb._reports.sizes import format_size as size
@@ -19,7 +19,6 @@ def propose(situation: Situation, pressure: Pressure) -> Iterator[Proposal]:
     yield from _fragmentation(pressure)
     yield from _other_caches(pressure)
     yield from _other_processes(situation, pressure)
-    yield from _unused_variables(situation, pressure)
 
 
 def _fragmentation(pressure: Pressure) -> Iterator[Proposal]:
@@ -97,43 +96,3 @@ def _other_processes(situation: Situation, pressure: Pressure) -> Iterator[Propo
             saved, cure = largest.bytes, f"This kernel started it: if it is done, `!kill {largest.pid}`."
     holder = f"process {largest.pid}" if largest else None
     yield Proposal(1.5 * taken, Advice("other-process", saved, finding, cure, holder, is_estimate=True))
-
-
-def _unused_variables(situation: Situation, pressure: Pressure) -> Iterator[Proposal]:
-    """Those that the failed code does not read, and whose deletion would have let the request through."""
-    candidates = []
-    for holding in situation.holdings:
-        holder = holding.holder
-        commands, freed = deletion_of(holder)
-        names = set(holder.aliases if freed > holder.frees else [holder.variable])
-        is_own = holder.kind == "variable" and holder.inside is None and not holder.graphs
-        if is_own and commands and situation.matters(freed) and not names & pressure.read_names:
-            candidates.append((freed, commands, holder, holder.variable in pressure.assigned_names))
-    candidates.sort(key=lambda each: (not each[3], -each[0]))
-    if candidates and candidates[0][3]:
-        freed, commands, holder, _ = candidates[0]
-        finding = f"`{holder.name}` keeps its old value, {size(freed)}, until the new one is made."
-        cure = f"Run {in_order(commands)} before that line."
-        advice = Advice("unused", freed, finding, cure, holder.name, pressure.origin, commands=commands)
-        yield Proposal(WASTE_WEIGHT * freed, advice)
-        return
-    # The fewest that are enough.
-    chosen: dict[tuple[str, ...], int] = {}
-    for freed, commands, _, _ in candidates[:5]:
-        if not chosen or sum(chosen.values()) < pressure.deficit:
-            chosen.setdefault(commands, freed)
-    if chosen and (freed := sum(chosen.values())) >= pressure.deficit:
-        holder = candidates[0][2]
-        lines = sorted(
-            dict.fromkeys(line for each in chosen for line in each), key=lambda line: line[0] == "%"
-        )
-        who = (
-            f"`{holder.name}` holds"
-            if len(chosen) == 1
-            else f"`{holder.name}` and {len(chosen) - 1} more hold"
-        )
-        finding = f"{who} {size(freed)} that this cell does not use."
-        cure = f"If you are done with it, run {in_order(tuple(lines))}."
-        yield Proposal(
-            freed, Advice("unused", freed, finding, cure, holder.name, holder.origin, commands=tuple(lines))
-        )

@@ -5,16 +5,22 @@ from collections.abc import Iterator
 
 import humanize
 
-from gpunb._explain.advice.facts import MODEL_PARTS, Holding, Pressure, Proposal, Situation, stored_name
+from gpunb._explain.advice.deletion import deletion_of, in_order, label, on_line, with_emptying
+from gpunb._explain.advice.facts import (
+    MODEL_PARTS,
+    WASTE_WEIGHT,
+    Holding,
+    Pressure,
+    Proposal,
+    Situation,
+    stored_name,
+)
 from gpunb._reports.advice import Advice
 from gpunb._reports.devices import HOST
 from gpunb._reports.holders import UNUSED_ADAPTERS, Holder
-from gpunb._reports.place import Place
 from gpunb._reports.profile import GRADIENTS, KEPT_RESULTS, KV_CACHE, OPTIMISER_STATE
 from gpunb._reports.sizes import format_size as size
 
-#: Waste comes before a larger part that the job needs, since its cure costs nothing.
-WASTE_WEIGHT = 4
 #: Under pressure, a container of this many arrays from a repeated line is taken to be piling up.
 _LEAST_PILE = 3
 #: With memory to spare, a hook's list is piling up from this many arrays for each layer.
@@ -92,27 +98,6 @@ def _gone_models(situation: Situation, pressure: Pressure) -> Iterator[Proposal]
             "piling-up", pressure.gone_models, finding, cure, None, pressure.origin, is_estimate=True
         )
         yield Proposal(WASTE_WEIGHT * pressure.gone_models, advice)
-
-
-def deletion_of(holder: Holder) -> tuple[tuple[str, ...], int]:
-    """The lines that give most of a holder's memory back, in order, and how much that is."""
-    if holder.alias_bytes > holder.frees and holder.aliases:
-        commands = (f"del {', '.join(holder.aliases)}", *["%gpumem gc --hidden"] * holder.needs_hidden)
-        return commands, holder.frees + holder.alias_bytes
-    return ((holder.deletion,), holder.frees) if holder.deletion and holder.frees else ((), 0)
-
-
-def in_order(commands: tuple[str, ...]) -> str:
-    return ", then ".join(f"`{command}`" for command in commands)
-
-
-def _on(place: Place | None) -> str:
-    return f"On {place.where}" if place else "Where it is filled"
-
-
-def _with_deletion(cure: str, holder: Holder) -> tuple[str, tuple[str, ...]]:
-    commands, freed = deletion_of(holder)
-    return f"{cure} To free {size(freed)} now, run {in_order(commands)}." if commands else cure, commands
 
 
 def _hidden(situation: Situation) -> Iterator[Proposal]:
@@ -210,11 +195,11 @@ def _graph(situation: Situation, holding: Holding) -> Advice | None:
         whose = "the autograd graphs of all earlier steps"
     elif holder.graphs == 1:
         whose = "a finished step's autograd graph"
-    cure, commands = _with_deletion(_graph_cure(holding, pressure), holder)
+    cure, commands = with_emptying(_graph_cure(holding, pressure), holder)
     return Advice(
         "kept-graph",
         holder.graph_bytes,
-        f"{_label(holder)} keeps {whose}.",
+        f"{label(holder)} keeps {whose}.",
         cure,
         holder.name,
         holding.kept_at,
@@ -239,11 +224,11 @@ def _is_finished(holding: Holding, pressure: Pressure) -> bool:
     holder = holding.holder
     if pressure.run and pressure.run.phase == "forward" and stored_name(holder) in pressure.assigned_names:
         return True
-    return bool(holder.variable) and not holding.is_fresh and holder.variable not in pressure.read_names
+    return holder.variable is not None and not (holding.is_fresh or pressure.needs_any([holder.variable]))
 
 
 def _graph_cure(holding: Holding, pressure: Pressure | None) -> str:
-    holder, on = holding.holder, _on(holding.kept_at)
+    holder, on = holding.holder, on_line(holding.kept_at)
     name = holder.expression or stored_name(holder)
     if pressure and holding.is_carried and _outlived_backward(holding, pressure):
         detached = f"{name}.detach()" if holder.shape else f"tuple(each.detach() for each in {name})"
@@ -278,9 +263,9 @@ def _view(situation: Situation, holding: Holding) -> Advice | None:
     return Advice(
         "view",
         holder.pinned_bytes - holder.view_bytes,
-        f"{_label(holder)} needs {size(holder.view_bytes)}, but as a slice it keeps its whole source alive:"
+        f"{label(holder)} needs {size(holder.view_bytes)}, but as a slice it keeps its whole source alive:"
         f" {size(holder.pinned_bytes)}.",
-        f"{_on(place)}, add `{copy}` to the slice.{for_now}",
+        f"{on_line(place)}, add `{copy}` to the slice.{for_now}",
         holder.name,
         place,
         commands=commands,
@@ -306,16 +291,16 @@ def _pile(situation: Situation, holding: Holding) -> Advice | None:
         return None
     place = holding.kept_at or holder.origin
     if holding.is_rejoined:
-        finding = f"{_label(holder)} grows with each turn, and joining it needs room for it twice."
+        finding = f"{label(holder)} grows with each turn, and joining it needs room for it twice."
     else:
         pace = f"by {size(growth.bytes_per_run)} with each run" if growth and is_rerun else "with each step"
-        finding = f"{_label(holder)} grows {pace}, and has {size(holder.bytes)} in {holder.count:,} arrays."
+        finding = f"{label(holder)} grows {pace}, and has {size(holder.bytes)} in {holder.count:,} arrays."
     remedy = _moving(situation, holding.library)
     if holder.role in MODEL_PARTS:
         remedy = "drop each model that you are done with, or keep only its score"
     elif holding.is_rejoined:
         remedy = f"{remedy}; or make the whole array first, and fill it"
-    cure, commands = _with_deletion(f"{_on(place)}, {remedy}.", holder)
+    cure, commands = with_emptying(f"{on_line(place)}, {remedy}.", holder)
     saved = max(holder.frees, deletion_of(holder)[1])
     if holder.role in MODEL_PARTS:
         # Of models that share their weights with optimisers, neither frees much alone.
@@ -351,8 +336,3 @@ def _moving(situation: Situation, library: str) -> str:
     return (
         f"move each result to RAM with {_TO_HOST.get(library, '`numpy.asarray`')}, or keep only what you need"
     )
-
-
-def _label(holder: Holder) -> str:
-    local = re.search(r"(\S+\(\)) local (`\w+`)", holder.name)
-    return f"{local[2]} in {local[1]}" if local else f"`{holder.name.removesuffix('[:]')}`"
