@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpunb._devices.usage import read_room_for
 from gpunb._explain.advice import advise
 from gpunb._explain.advice.facts import LEAST_BYTES, Holding, Situation
-from gpunb._explain.growth import find_growth, with_growth
+from gpunb._explain.growth import find_growth, is_added_to, is_meant, with_growth
 from gpunb._explain.holders import Inventory
 from gpunb._explain.holdings import read_holdings, situation_on
 from gpunb._explain.pressure import pressure_of_peak
@@ -16,7 +16,7 @@ from gpunb._record.scopes import Scope
 from gpunb._record.session import Session
 from gpunb._reports.advice import Advice
 from gpunb._reports.holders import Holders, Leaks
-from gpunb._reports.profile import GRADIENTS, OPTIMISER_STATE, WEIGHTS, DeviceUsage, Profile
+from gpunb._reports.profile import GRADIENTS, OPTIMISER_STATE, WEIGHTS, Profile
 
 #: A profile is advised on its step from this share of the room.
 NEARLY_FULL = 0.9
@@ -47,8 +47,12 @@ def find_leaks(session: Session) -> Leaks:
     recorder = session.require_latest()
     inventory = Inventory(recorder)
     holdings = read_holdings(recorder, inventory)
-    found = find_growth(recorder, holdings)
-    growing = [replace(holding, growth=leak) for leak, holding in found if holding]
+    found = [each for each in find_growth(recorder, holdings) if not is_meant(*each)]
+    growing = [
+        replace(holding, growth=leak if is_added_to(leak, holding) else None)
+        for leak, holding in found
+        if holding
+    ]
     advice = _advice_on(recorder, inventory, growing, _LEAST_LEAK_BYTES) if growing else ()
     if not any(each.holder.hidden for each in growing):
         advice = tuple(each for each in advice if each.code != "hidden")
@@ -70,7 +74,7 @@ def advise_profile(recorder: Recorder, scope: Scope, profile: Profile) -> tuple[
     for usage in profile.devices if not advice else ():
         if (
             usage.rise >= LEAST_BYTES
-            and (room := _room(recorder, usage))
+            and (room := _room(recorder, usage.device, usage.peak))
             and usage.peak >= NEARLY_FULL * room[0]
         ):
             pressure = pressure_of_peak(recorder, usage, scope.blocks_at_peak(usage.device), *room)
@@ -84,7 +88,8 @@ def _advice_on(
     advice: list[Advice] = []
     for device in dict.fromkeys(each.holder.device for each in holdings):
         used = recorder.ledger.used_on(device)
-        advice += advise(replace(situation_on(device, used, inventory, holdings), least_bytes=least_bytes))
+        situation, room = situation_on(device, used, inventory, holdings), _room(recorder, device, used)
+        advice += advise(replace(situation, least_bytes=least_bytes, capacity=room[0] if room else None))
     return tuple(sorted(advice, key=lambda each: -(each.bytes or 0)))
 
 
@@ -106,12 +111,12 @@ def _sites_that_kept(recorder: Recorder, profile: Profile) -> set[int]:
     return {site for site, count in left.items() if count >= _LEAST_LEFT and places.site(site)[1:3] in lines}
 
 
-def _room(recorder: Recorder, usage: DeviceUsage) -> tuple[int, bool] | None:
+def _room(recorder: Recorder, device: str, used: int) -> tuple[int, bool] | None:
     """The most that the device's pools could have had in use, and whether a limit sets that."""
-    pools = recorder.ledger.pools_on(usage.device)
+    pools = recorder.ledger.pools_on(device)
     if limit := min(
         filter(None, (pool.limit() for pool in pools if recorder.ledger.usage(pool).peak)), default=None
     ):
         return limit, True
-    free = read_room_for(usage.device).free if usage.peak >= _LEAST_DEVICE_BYTES else None
+    free = read_room_for(device).free if used >= _LEAST_DEVICE_BYTES else None
     return None if free is None else (free + sum(recorder.ledger.usage(pool).held for pool in pools), False)

@@ -49,12 +49,22 @@ class _Growth(NamedTuple):
 
 def with_growth(recorder: Recorder, holdings: list[Holding]) -> list[Holding]:
     """Marks the holders that the user's code keeps adding to."""
-    growths = {
-        id(holding): leak
-        for leak, holding in reversed(find_growth(recorder, holdings))
-        if holding and (leak.grows_with == "re-runs" or holding.is_in_loop or holding.is_in_function)
-    }
+    found = reversed(find_growth(recorder, holdings))
+    growths = {id(holding): leak for leak, holding in found if holding and is_added_to(leak, holding)}
     return [replace(each, growth=growths.get(id(each))) for each in holdings]
+
+
+def is_added_to(leak: Leak, holding: Holding) -> bool:
+    return leak.grows_with == "re-runs" or holding.is_in_loop or holding.is_in_function
+
+
+def is_meant(leak: Leak, holding: Holding | None) -> bool:
+    """Whether the code shows that it wants what grew: it caps it, or uses what its loop has built."""
+    if holding is None or holding.holder.graphs > 1 or holding.holder.pinned_bytes * 2 > holding.holder.bytes:
+        return False
+    return leak.grows_with == "loop" and (
+        holding.is_capped or holding.is_overwritten or holding.is_used_later
+    )
 
 
 def find_growth(recorder: Recorder, holdings: list[Holding]) -> list[tuple[Leak, Holding | None]]:
@@ -74,7 +84,9 @@ def find_growth(recorder: Recorder, holdings: list[Holding]) -> list[tuple[Leak,
         if size * 2 <= growth.first + growth.last or keys & taken:
             continue
         place, holding = places.place_of(max(growth.sites)), _holder(holdings, growth)
-        if growth.grows_with == "re-runs" or not _is_being_built(reader, place, holding):
+        if growth.grows_with == "re-runs" or (
+            count >= MIN_RUNS and not _is_being_built(reader, place, holding)
+        ):
             taken |= keys
             # A turn that leaves a graph behind leaves many blocks.
             graphs = sum(each.holder.graphs for each in _parts_of(holding, holdings))
@@ -126,8 +138,16 @@ def _is_being_built(reader: SourceReader, place: Place, holding: Holding | None)
         return True
     if statement is None or statement.is_import:
         return statement is not None
-    is_result = not statement.is_in_loop and (holder is None or holder.variable in statement.assigned)
-    return statement.function is None and (is_result or (holder is not None and holder.kind == "module"))
+    store = holding.kept_at if holding and not (holding.is_in_loop or holding.is_in_function) else None
+    if store and statement.function and re.search(rf"=.*\b{re.escape(statement.function)}\(", store.source):
+        return True  # what a function returns
+    is_one_call = holder is None or holder.kind == "result" or holder.graphs == 1
+    is_result = not statement.is_in_loop and (
+        is_one_call or (holder and holder.variable in statement.assigned)
+    )
+    return statement.function is None and (
+        bool(is_result) or (holder is not None and holder.kind == "module")
+    )
 
 
 def _reads_files(place: Place | None) -> bool:
@@ -138,7 +158,9 @@ def _in_quick_loops(holdings: list[Holding]) -> Iterator[tuple[Leak, Holding]]:
     """A loop can be over before the ledger has seen a trend. What it left behind still shows one."""
     for holding in sorted(holdings, key=lambda each: each.holder.inside is None):
         holder, place = holding.holder, holding.kept_at
-        is_pile = holding.is_in_loop and holder.type_name == "list" and holder.arrays >= MIN_QUICK_TURNS
+        is_pile = holding.is_in_loop and holder.type_name == "list"
+        # Slices of one array add no block.
+        is_pile = is_pile and min(holder.arrays, holder.count) >= MIN_QUICK_TURNS
         is_pile = is_pile and holder.role == OTHER and holder.bytes >= LEAST_BYTES
         is_pile = is_pile and not _reads_files(holder.origin)
         if (

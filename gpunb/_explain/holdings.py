@@ -1,5 +1,6 @@
 """Joins each holder with the line that stores into it, as the user's source gives it."""
 
+import ast
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import Any
 from gpunb._explain.advice.facts import MODEL_PARTS, Holding, Pressure, Situation, stored_name
 from gpunb._explain.heap.findings import HolderFinding
 from gpunb._explain.holders import Inventory, native_row
-from gpunb._explain.source import SourceReader, Statement
+from gpunb._explain.source import MAX_CELLS, SourceReader, Statement
 from gpunb._ledger.blocks import LiveBlock
 from gpunb._record import places
 from gpunb._record.recorder import Recorder
@@ -23,8 +24,6 @@ from gpunb._reports.profile import OTHER
 #: Of each device, only the largest holders are looked into, each by a sample of its blocks.
 MAX_HOLDINGS = 200
 _SAMPLE = 200
-#: So many of the latest cells are searched for a hook that fills a container.
-_MAX_CELLS = 100
 
 
 def read_holdings(recorder: Recorder, inventory: Inventory, cell: int | None = None) -> list[Holding]:
@@ -44,7 +43,7 @@ def read_holdings(recorder: Recorder, inventory: Inventory, cell: int | None = N
         blocks = [block for block in samples[same] if block.pool.device == holder.device]
         container = "Out" if finding.kind == "result" else finding.container or finding.name
         container = holder.expression if holder.adapters and holder.expression else container
-        holdings.append(_holding(holder, container, blocks, reader, cell))
+        holdings.append(_holding(holder, finding, container, blocks, reader, cell))
         findings[id(holder)] = finding
     return [
         *(_joined(items, inventory, findings) for items in _group_items(holdings)),
@@ -107,32 +106,62 @@ def _joined(items: list[Holding], inventory: Inventory, findings: dict[int, Hold
 
 
 def _holding(
-    holder: Holder, container: str, blocks: list[LiveBlock], reader: SourceReader, cell: int | None
+    holder: Holder,
+    finding: HolderFinding,
+    container: str,
+    blocks: list[LiveBlock],
+    reader: SourceReader,
+    cell: int | None,
 ) -> Holding:
     if not blocks:
-        return Holding(holder, container)
+        return Holding(
+            holder, container, copy_method=finding.copy_method, is_list_of_arrays=finding.is_list_of_arrays
+        )
     name, weight = stored_name(holder), holder.count // _SAMPLE + 1
     sites = Counter(places.users_site(block.site) for block in blocks)
     stores = list(_stores(name, holder, blocks, reader))
     place, statement = next(
         (each for each in stores if each[1].adds_to(name)), stores[0] if stores else (None, None)
     )
-    is_added_to = statement is not None and statement.adds_to(name)
-    return Holding(
+    holding = Holding(
         holder,
         container,
         library=max(blocks, key=lambda block: block.size).pool.library,
         kept_at=holder.filled_at or place,
-        is_in_loop=bool(statement and is_added_to and statement.is_in_loop),
-        is_in_function=bool(statement and is_added_to and statement.function not in (None, "forward")),
-        is_rejoined=bool(
-            statement and name in statement.assigned and statement.joins(name) and statement.is_in_loop
-        ),
-        is_carried=bool(statement and statement.carries(name)),
-        is_backpropagated=bool(place and name in reader.backpropagated(place.file)),
+        is_capped=finding.has_max_length,
         loaded_at=_loaded_at(holder, reader),
         is_fresh=sum(block.size * (1 if block.cell == cell else -1) for block in blocks) > 0,
         sites=Counter({site: count * weight for site, count in sites.items()}),
+        length=finding.length,
+        copy_method=finding.copy_method,
+        is_list_of_arrays=finding.is_list_of_arrays,
+    )
+    return _with_store(holding, place.file, statement, blocks, reader) if place and statement else holding
+
+
+def _with_store(
+    holding: Holding, file: str, store: Statement, blocks: list[LiveBlock], reader: SourceReader
+) -> Holding:
+    name = stored_name(holding.holder)
+    is_added_to = store.adds_to(name)
+    is_product = is_added_to and store.is_in_building_loop
+    # What a hook stores by key is from the last call of the model, and the one under way.
+    passes = {block.forward_pass if block.phase == "forward" else -block.serial for block in blocks}
+    is_by_key = isinstance(store.node, ast.Assign) and name not in store.assigned
+    is_last_pass = len(blocks) > 2 and len(passes) <= (2 if is_by_key else 1)
+    return replace(
+        holding,
+        is_in_loop=is_added_to and store.is_in_loop,
+        is_in_function=is_added_to and store.function not in (None, "forward"),
+        loop_lines=store.loop_lines,
+        is_loop_variable=store.is_in_loop and isinstance(store.node, ast.Name | ast.Tuple),
+        is_product=is_product,
+        is_used_later=is_product and reader.is_used_after(name, file, store.loop_lines[-1]),
+        is_capped=holding.is_capped or (is_added_to and reader.caps(name, file, store)),
+        is_overwritten=is_last_pass or store.overwrites_item_of(name),
+        is_rejoined=name in store.assigned and store.joins(name) and store.is_in_loop,
+        is_carried=store.carries(name),
+        is_backpropagated=name in reader.backpropagated(file),
     )
 
 
@@ -167,8 +196,10 @@ def _stores(
     for file, line in starts.items():
         if statement := reader.store_into(name, file, line):
             yield places.place(file, statement.line, statement.function or "<module>"), statement
+            if name in statement.assigned and statement.line <= line <= statement.last_line:
+                return  # that line made it whole, so another cell's variable only shares the name
     # A hook or a callback makes nothing itself, so no block leads to its cell.
-    for file in islice(reader.cell_files.values(), _MAX_CELLS) if holder.arrays > 1 else ():
+    for file in islice(reader.cell_files.values(), MAX_CELLS) if holder.arrays > 1 else ():
         statement = reader.store_into(name, file, 1)
         if statement and statement.function and statement.adds_to(name):
             yield places.place(file, statement.line, statement.function), statement

@@ -1,12 +1,17 @@
 """What the user's source says about a line or a variable. Nothing in it is run."""
 
 import ast
+import itertools
 import linecache
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
 from gpunb._record import places
+
+#: No more than so many of the latest cells are searched.
+MAX_CELLS = 100
 
 _ADDERS = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put"}
 _JOINERS = {
@@ -20,6 +25,10 @@ _JOINERS = {
     "row_stack",
     "column_stack",
 }
+_REMOVERS = {"pop", "popleft", "popitem"}
+#: A loop takes steps if it calls one of the first, or counts in one of the second.
+_STEP_CALL = re.compile(r"(^|_)(backward|step|fit|train)(_|$)")
+_STEP_COUNTER = re.compile(r"(^|_)(epoch|step|episode|iteration)(_|$)")
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
@@ -42,6 +51,18 @@ class Statement(NamedTuple):
     @property
     def is_in_loop(self) -> bool:
         return self.loop is not None
+
+    @property
+    def loop_lines(self) -> range:
+        return range(self.loop.lineno, (self.loop.end_lineno or 0) + 1) if self.loop else range(0)
+
+    @property
+    def is_in_building_loop(self) -> bool:
+        """Whether its loop is a ``for`` that takes no steps, of a training or the like."""
+        if not isinstance(self.loop, ast.For) or any(map(_STEP_COUNTER.search, _mentions(self.loop.target))):
+            return False
+        called = (_last_name(each.func) for each in ast.walk(self.loop) if isinstance(each, ast.Call))
+        return not any(map(_STEP_CALL.search, filter(None, called)))
 
     @property
     def is_import(self) -> bool:
@@ -82,11 +103,54 @@ class Statement(NamedTuple):
 
     def joins(self, name: str) -> bool:
         """Whether it passes the variable to the likes of ``concatenate``."""
-        calls = (each for each in ast.walk(self.node) if isinstance(each, ast.Call))
-        return any(
-            _last_name(call.func) in _JOINERS and any(name in _mentions(each) for each in call.args)
-            for call in calls
-        )
+        for node in ast.walk(self.node):
+            match node:
+                case ast.Call(func=function, args=arguments) if _last_name(function) in _JOINERS:
+                    pass
+                case ast.Subscript(value=ast.Attribute(attr="r_" | "c_"), slice=ast.Tuple(elts=arguments)):
+                    pass
+                case _:
+                    continue
+            if any(name in _mentions(each) for each in arguments):
+                return True
+        return False
+
+    def drops_from(self, name: str) -> bool:
+        """Whether it takes items out of the variable or attribute, and leaves the rest."""
+        for node in ast.walk(self.node):
+            match node:
+                case ast.Call(func=ast.Attribute(value=target, attr=method)) if method in _REMOVERS:
+                    pass
+                case ast.Subscript(value=target, ctx=ast.Del()):
+                    pass
+                case ast.Assign(targets=[left], value=ast.Subscript(value=target, slice=ast.Slice())) if (
+                    name in _mentions(left)
+                ):
+                    pass
+                case _:
+                    continue
+            if _last_name(target) == name:
+                return True
+        return False
+
+    def overwrites_item_of(self, name: str) -> bool:
+        """Whether it works an item out from that item's old value, or stores it round a ring."""
+        match self.node:
+            case ast.Assign(targets=[ast.Subscript(slice=ast.BinOp(op=ast.Mod(), left=left))]):
+                return not isinstance(left, ast.Constant)  # which is a format
+            case ast.Assign(targets=[ast.Subscript() as item], value=ast.BinOp() as value):
+                # Adding a list to a list makes it longer.
+                is_list = any(isinstance(each, ast.List) for each in (value.left, value.right))
+                return ast.unparse(item) in ast.unparse(value) and not (is_list or self.joins(name))
+        return False
+
+    def uses(self, name: str) -> bool:
+        """Whether it reads the variable or attribute for more than to add to it, or to ask its length."""
+        if name not in self.mentions or self.adds_to(name):
+            return False
+        reads = (each for each in ast.walk(self.node) if isinstance(getattr(each, "ctx", None), ast.Load))
+        lengths = sum(each.rpartition(".")[2] == name for each in self.arguments_of("len"))
+        return sum(_last_name(each) == name for each in reads) > lengths
 
     def adds_to(self, name: str) -> bool:
         """Whether it puts more into the variable or attribute, and keeps what was there."""
@@ -142,6 +206,29 @@ class SourceReader:
             ),
             default=None,
         )
+
+    def caps(self, name: str, file: str, store: Statement) -> bool:
+        """Whether the code around a store drops items as it goes, or stores only below some length."""
+        statements = self.statements(file)
+        tests = (
+            each
+            for each in statements
+            if each.line in store.conditions and isinstance(each.node, ast.Compare)
+        )
+        if any({name, "len"} <= each.mentions for each in tests):
+            return True
+        around = (each for each in statements if (each.loop, each.function) == (store.loop, store.function))
+        return bool(store.loop or store.function) and any(each.drops_from(name) for each in around)
+
+    def is_used_after(self, name: str, file: str, line: int) -> bool:
+        """By a later line of that file, or by a cell that ran later."""
+        cell = places.cell_of(file)
+        files = (each for count, each in self.cell_files.items() if cell is not None and count > cell)
+        later = itertools.chain(
+            (each for each in self.statements(file) if each.line > line),
+            itertools.chain.from_iterable(map(self.statements, itertools.islice(files, MAX_CELLS))),
+        )
+        return any(each.uses(name) for each in later)
 
     def backpropagated(self, file: str) -> set[str]:
         """The variables and attributes that go into something on which ``backward`` is called."""

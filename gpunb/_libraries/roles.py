@@ -216,6 +216,8 @@ class Inspector:
 
     #: What users call arrays.
     array_types: tuple[type, ...] = ()
+    #: The method that gives a view a block of its own.
+    copy_method = "copy"
     #: The objects that a block lives as long as, which ``blocks_of`` understands.
     owner_types: tuple[type, ...] = ()
     #: An owner that one of these refers to is a pool's segment, and no block.

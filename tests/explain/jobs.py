@@ -647,6 +647,46 @@ JOBS = [
         ("40", "2"),
         never_says="does not use",
     ),
+    Job(
+        "a function that caches a mask for each length",
+        32,
+        ["import functools"],
+        "@functools.lru_cache(maxsize=None)\ndef mask(n): return torch.ones(n, n)\n"
+        "for n in range(400, 500): mask(n).sum()",
+        "piling-up",
+        r"`mask` keeps its results.*`maxsize`.*`mask.cache_clear\(\)`",
+        ("None", "2"),
+    ),
+    Job(
+        "a replay buffer whose cap is too high",
+        32,
+        ["import collections"],
+        "replay = collections.deque(maxlen=1000)\nfor n in range(200):\n    replay.append((np.ones(MiB // 16), n))",
+        "piling-up",
+        r"Cap it at (\d+) items.*`replay.clear\(\)`",
+        ("1000", "{0}"),
+    ),
+    Job(
+        "rows joined by np.r_",
+        32,
+        [],
+        "rows = np.empty(0)\nfor _ in range(24):\n    rows = np.r_[rows, np.ones(MiB // 8)]",
+        "piling-up",
+        r"`rows` grows.*twice",
+        ("// 8", "// 32"),
+    ),
+    Job(
+        "a batch that is too large, beside an average of the weights and a list of examples",
+        40,
+        [f"net = mlp(256, 16)\n{SGD}"],
+        "average, examples = {}, []\nfor name, each in net.named_parameters():\n"
+        "    average[name] = each.detach().clone()\nfor _ in range(8):\n    examples.append(torch.ones(MiB // 8))\n"
+        "net(torch.ones(2048, 256)).sum().backward()",
+        "batch",
+        r"smaller batch: (\d+), not 2048",
+        ("2048", "{0}"),
+        never_says="grows",
+    ),
     *(
         Job(
             f"trials that refer to themselves, {name}",
@@ -690,6 +730,37 @@ HEALTHY = {
     "a data set that a loop loads": [
         "np.save('image.npy', np.ones((256, 256)))",
         "images = []\nfor _ in range(40):\n    images.append(np.load('image.npy'))",
+    ],
+    "a list that a loop builds, and a later line joins": [
+        "import time\nparts = []\nfor _ in range(30):\n    parts.append(np.ones(MiB, 'u1')); time.sleep(0.01)\n"
+        "whole = np.concatenate(parts)"
+    ],
+    "a list that a function builds and returns": [
+        "import time\ndef build():\n    parts = []\n    for _ in range(30):\n"
+        "        parts.append(np.ones(MiB, 'u1')); time.sleep(0.01)\n    return parts",
+        "shards = build()",
+    ],
+    "replay buffers that have only just filled": [
+        "import collections, time\nrecent, window, ring = collections.deque(maxlen=28), [], [None] * 28",
+        "for step in range(30):\n    recent.append(np.ones(MiB, 'u1'))\n    window.append(np.ones(MiB, 'u1'))\n"
+        "    if len(window) > 28: window.pop(0)\n    ring[step % 28] = np.ones(MiB, 'u1')\n    time.sleep(0.01)",
+    ],
+    "a moving average of the weights": [
+        "net = mlp(512, 24)\naverage = [each.detach().clone() for each in net.parameters()]",
+        "for step in range(3):\n    for n, each in enumerate(net.parameters()):\n"
+        "        average[n] = 0.9 * average[n] + 0.1 * each.detach()",
+    ],
+    "windows on a series": [
+        "series, windows = torch.ones(8 * MiB), []\nfor step in range(40):\n    windows.append(series[step : step + 9])"
+    ],
+    "tokens that a loop joins": [
+        "import time\ntokens = torch.ones(1)\nfor _ in range(30):\n"
+        "    tokens = torch.cat([tokens, torch.ones(1)]); time.sleep(0.01)"
+    ],
+    "hooks that keep the last output of a slow pass": [
+        "import time\nnet, features = mlp(128, 12), {}\ndef keep(layer, _, output):\n"
+        "    features[id(layer)] = output; time.sleep(0.03)\nfor layer in net: layer.register_forward_hook(keep)",
+        "score = net(torch.ones(4096, 128)).sum()",
     ],
     "an import that makes tables": [
         "open('tables.py', 'w').write('import numpy, time\\nT = []\\nfor _ in range(30):"

@@ -74,6 +74,22 @@ def test_a_healthy_notebook_gets_no_advice(notebook, cells):
 
 WASTE = {
     "view": (["features = []\nfor _ in range(8):\n    features.append(torch.ones(16, 512, 128)[:, 0])"], 3),
+    "view, as NumPy's": (["features = [torch.ones(16, 512, 128)[:, 0].numpy() for _ in range(8)]"], 1),
+    "view, left by a loop": (["total = 0\nfor row in np.ones((64, MiB // 16)): total += row.sum()"], 2),
+    "kept-graph, the last of them shared": (
+        [
+            "net, total = mlp(128, 4), 0\nfor _ in range(5):\n"
+            "    out = net(torch.ones(2048, 128))\n    total = total + out.mean()"
+        ],
+        4,
+    ),
+    "piling-up, in training": (
+        [
+            "net, seen = mlp(128, 1), []\nfor _ in range(24):\n    out = net(torch.ones(2048, 128))\n"
+            "    out.sum().backward()\n    seen.append(out.detach() + 1)\nmean = sum(seen).mean()"
+        ],
+        5,
+    ),
     "kept-graph": (
         [
             "net = mlp(128, 4)\ndef capture(layer):\n    layer.seen = []\n"
@@ -94,7 +110,7 @@ def test_who_names_waste_and_its_commands_give_the_bytes_back(notebook, code):
     for cell in cells:
         notebook.run(cell)
     (advice,) = advice_of(notebook, "gpunb.holders()")
-    assert (advice["code"], advice["origin"]["line"]) == (code, line)
+    assert (advice["code"], advice["origin"]["line"]) == (code.partition(",")[0], line)
     assert advice["cure"] in notebook.run("%gpumem who").text
     before = host_used(notebook)
     notebook.run("\n".join(advice["commands"]))
@@ -103,6 +119,20 @@ def test_who_names_waste_and_its_commands_give_the_bytes_back(notebook, code):
         and advice["bytes"] > 16 * MiB
     )
     assert advice_of(notebook, "gpunb.holders()") == []
+
+
+def test_a_list_that_a_loop_builds_gets_advice_only_once_it_takes_much_of_the_room(notebook):
+    notebook.run("parts = []\nfor _ in range(24):\n    parts.append(np.ones(MiB, 'u1'))")
+    assert notebook.value("[leak.holder for leak in gpunb.leaks()]") == ["parts"]
+    assert advice_of(notebook, "gpunb.holders()") == advice_of(notebook, "gpunb.leaks()") == []
+    notebook.run("%gpumem limit 64MiB --device host")
+    assert [each["code"] for each in advice_of(notebook, "gpunb.holders()")] == ["piling-up"]
+
+
+def test_slices_in_tuples_get_no_command_that_would_fail(notebook):
+    notebook.run("pairs = [(torch.ones(16, 512, 128)[:, 0], label) for label in range(8)]")
+    (advice,) = advice_of(notebook, "gpunb.holders()")
+    assert (advice["code"], advice["commands"]) == ("view", [])
 
 
 def test_unused_adapters_are_deleted_and_the_model_stays(notebook):

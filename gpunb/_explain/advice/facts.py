@@ -47,6 +47,18 @@ class Holding:
     #: Whether that line adds to it in a loop, or in a function, which may be called from one.
     is_in_loop: bool = False
     is_in_function: bool = False
+    #: The lines of the outermost loop around that line.
+    loop_lines: range = range(0)
+    #: Whether it is that loop's own variable.
+    is_loop_variable: bool = False
+    #: Whether that is a ``for`` loop that trains nothing, and so may be there to build it.
+    is_product: bool = False
+    #: Whether code after that loop reads it.
+    is_used_later: bool = False
+    #: Whether a ``maxlen``, or code that drops its oldest items, keeps it to a length.
+    is_capped: bool = False
+    #: Whether its items take the places of earlier ones, as a moving average's do.
+    is_overwritten: bool = False
     #: Whether that line joins the variable's old value into its new one.
     is_rejoined: bool = False
     #: Whether that line hands the old value to a call that returns the new one, as with a recurrent state.
@@ -60,6 +72,13 @@ class Holding:
     is_fresh: bool = False
     #: How many of its blocks each of the user's lines made.
     sites: Counter[int] = field(default_factory=Counter)
+    #: These are as in ``HolderFinding``.
+    length: int = 0
+    copy_method: str = "copy"
+    is_list_of_arrays: bool = False
+
+    def is_loop_at(self, line: tuple[str, int]) -> bool:
+        return self.kept_at is not None and line[0] == self.kept_at.file and line[1] in self.loop_lines
 
 
 class Request(NamedTuple):
@@ -170,6 +189,8 @@ class Situation:
     hidden_in_caches: int = 0
     pressure: Pressure | None = None
     least_bytes: int = LEAST_BYTES
+    #: The room that there is, if it is known and there is no ``pressure``.
+    capacity: int | None = None
 
     def matters(self, size: int) -> bool:
         """Whether so much waste is worth advice."""

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import humanize
 
+from gpunb._explain.advice import piles
 from gpunb._explain.advice.deletion import deletion_of, in_order, label, on_line, with_emptying
 from gpunb._explain.advice.facts import (
-    MODEL_PARTS,
     WASTE_WEIGHT,
     Holding,
     Pressure,
@@ -16,20 +16,12 @@ from gpunb._explain.advice.facts import (
     stored_name,
 )
 from gpunb._reports.advice import Advice
-from gpunb._reports.devices import HOST
-from gpunb._reports.holders import UNUSED_ADAPTERS, Holder
-from gpunb._reports.profile import GRADIENTS, KEPT_RESULTS, KV_CACHE, OPTIMISER_STATE
+from gpunb._reports.holders import Holder
+from gpunb._reports.profile import KEPT_RESULTS
 from gpunb._reports.sizes import format_size as size
 
-#: Under pressure, a container of this many arrays from a repeated line is taken to be piling up.
-_LEAST_PILE = 3
-#: With memory to spare, a hook's list is piling up from this many arrays for each layer.
-_LEAST_CALLS = 3
 _LEAST_CACHE_BYTES = 256 << 20
-_CONTAINERS = ("list", "tuple", "dict", "defaultdict", "OrderedDict", "deque")
-_COLLECT = "call `gc.collect()` after each turn or trial"
 _LAST_TRACEBACK = "the last traceback"
-_TO_HOST = {"torch": "`.cpu()`", "cupy": "`.get()`", "jax": "`jax.device_get`", "numba": "`.copy_to_host()`"}
 
 
 def propose(situation: Situation) -> Iterator[Proposal]:
@@ -37,7 +29,7 @@ def propose(situation: Situation) -> Iterator[Proposal]:
     found: dict[str, Proposal] = {}
     for holding in sorted(situation.holdings, key=_vagueness):
         is_users = _is_users(situation, holding.holder)
-        rules = (_adapters, _graph, _view, _pile) if is_users else (_library_cache,)
+        rules = (_adapters, _graph, _view, piles.named) if is_users else (_library_cache,)
         advice = next(filter(None, (rule(situation, holding) for rule in rules)), None)
         if advice and situation.matters(advice.bytes or 0) and holding.holder.name not in found:
             # Two names for the same memory, such as a list and its last item, have the same line.
@@ -47,8 +39,7 @@ def propose(situation: Situation) -> Iterator[Proposal]:
             found[holding.holder.inside or key] = proposal
     yield from dict.fromkeys(found.values())
     if not found and situation.pressure:
-        yield from _unnamed_pile(situation, situation.pressure)
-        yield from _gone_models(situation, situation.pressure)
+        yield from piles.unnamed(situation, situation.pressure)
 
 
 def _vagueness(holding: Holding) -> tuple[bool, bool]:
@@ -71,35 +62,6 @@ def _is_users(situation: Situation, holder: Holder) -> bool:
     return stored_name(holder).isidentifier() and not is_in_pass and (holder.frees > 0 or not has_variable)
 
 
-def _unnamed_pile(situation: Situation, pressure: Pressure) -> Iterator[Proposal]:
-    """Results that no variable of the user's has yet."""
-    gathered = pressure.parts[KEPT_RESULTS]
-    if gathered * 4 > situation.used and "transformers.evaluation_loop" in pressure.calls:
-        finding = f"Trainer gathers the logits of every batch for the metrics, and had {size(gathered)}."
-        cure = "Keep only what the metrics need, with `preprocess_logits_for_metrics`"
-        cure += "." if situation.device == HOST else ", or move them to RAM with `eval_accumulation_steps=1`."
-        yield Proposal(
-            WASTE_WEIGHT * gathered, Advice("piling-up", gathered, finding, cure, None, pressure.origin)
-        )
-    elif (pile := pressure.pile) and pile.size * 4 > situation.used:
-        finding = f"The results of {pile.origin.where} pile up: {pile.blocks:,} had {size(pile.size)}."
-        cure = f"On that line, {_moving(situation, pressure.pool[0])}."
-        yield Proposal(
-            WASTE_WEIGHT * pile.size, Advice("piling-up", pile.size, finding, cure, None, pile.origin)
-        )
-
-
-def _gone_models(situation: Situation, pressure: Pressure) -> Iterator[Proposal]:
-    """The collector can run between the failure and its explanation, and leave no holder to name."""
-    if pressure.gone_models * 2 > situation.used and not (pressure.run and pressure.run.phase == "loading"):
-        finding = f"Models that no variable held had {size(pressure.gone_models)}, and have gone since."
-        cure = f"If a list gathers them, keep only their scores. If not, they were in cycles: {_COLLECT}."
-        advice = Advice(
-            "piling-up", pressure.gone_models, finding, cure, None, pressure.origin, is_estimate=True
-        )
-        yield Proposal(WASTE_WEIGHT * pressure.gone_models, advice)
-
-
 def _hidden(situation: Situation) -> Iterator[Proposal]:
     waste = situation.hidden - situation.hidden_in_use - situation.hidden_in_caches
     command = "%gpumem gc --hidden" if situation.hidden_names else "%gpumem gc"
@@ -120,7 +82,7 @@ def _hidden(situation: Situation) -> Iterator[Proposal]:
         garbage = (each for each in situation.holdings if each.holder.kind == "garbage" and each.is_fresh)
         if situation.pressure and 2 * sum(each.holder.bytes for each in garbage) > waste:
             finding = f"{size(waste)} is garbage of this cell's, in cycles that Python has yet to collect."
-            cure += f" So that it does not come back, {_COLLECT}."
+            cure += f" So that it does not come back, {piles.COLLECT}."
         advice = Advice(
             "hidden", situation.hidden, finding, cure, largest.name, largest.origin, commands=(command,)
         )
@@ -196,15 +158,17 @@ def _graph(situation: Situation, holding: Holding) -> Advice | None:
     elif holder.graphs == 1:
         whose = "a finished step's autograd graph"
     cure, commands = with_emptying(_graph_cure(holding, pressure), holder)
+    # Another variable may have the last graph too.
+    freed = min(deletion_of(holder)[1], holder.graph_bytes)
     return Advice(
         "kept-graph",
-        holder.graph_bytes,
+        freed if commands and not pressure else holder.graph_bytes,
         f"{label(holder)} keeps {whose}.",
         cure,
         holder.name,
         holding.kept_at,
         # One step's graph will still be needed.
-        is_estimate=pressure is not None,
+        is_estimate=pressure is not None or not commands,
         commands=commands,
     )
 
@@ -246,11 +210,21 @@ def _view(situation: Situation, holding: Holding) -> Advice | None:
     holder = holding.holder
     if not holder.pinned_bytes or holder.pinned_bytes < 3 * holder.view_bytes:
         return None
-    copy = ".clone()" if holding.library == "torch" else ".copy()"
-    commands: tuple[str, ...] = ()
+    finding = (
+        f"{label(holder)} needs {size(holder.view_bytes)}, but as a slice it keeps its whole source alive:"
+        f" {size(holder.pinned_bytes)}."
+    )
+    if holding.is_loop_variable:
+        commands, freed = deletion_of(holder)
+        if (situation.pressure and any(map(holding.is_loop_at, situation.pressure.lines))) or not commands:
+            return None
+        cure = f"It is left over from the last turn of a loop: run {in_order(commands)}."
+        return Advice("view", freed, finding, cure, holder.name, holding.kept_at, commands=commands)
+    copy = f".{holding.copy_method}()"
+    commands = ()
     if holder.shape is not None and holder.expression and holder.deletion and holder.frees:
         commands = (f"{holder.expression} = {holder.expression}{copy}",)
-    elif holder.type_name == "list" and holder.name.endswith("[:]") and holder.frees and not holder.members:
+    elif holding.is_list_of_arrays and holder.name.endswith("[:]") and holder.frees and not holder.members:
         commands = (f"{holder.expression}[:] = [each{copy} for each in {holder.expression}]",)
     if (
         (pressure := situation.pressure)
@@ -263,76 +237,9 @@ def _view(situation: Situation, holding: Holding) -> Advice | None:
     return Advice(
         "view",
         holder.pinned_bytes - holder.view_bytes,
-        f"{label(holder)} needs {size(holder.view_bytes)}, but as a slice it keeps its whole source alive:"
-        f" {size(holder.pinned_bytes)}.",
+        finding,
         f"{on_line(place)}, add `{copy}` to the slice.{for_now}",
         holder.name,
         place,
         commands=commands,
-    )
-
-
-def _pile(situation: Situation, holding: Holding) -> Advice | None:
-    holder, growth = holding.holder, holding.growth
-    is_rerun = growth is not None and growth.grows_with == "re-runs"
-    if holder.role in (KV_CACHE, UNUSED_ADAPTERS):
-        return None
-    if holder.shape is not None and holder.graph_bytes * 2 > holder.bytes:
-        return None  # one tensor, whose graph grows as a step goes on
-    if holder.role in MODEL_PARTS and not (is_rerun or _has_finished_models(situation, holding)):
-        return None
-    is_hooked = holder.filled_at is not None and holder.arrays >= _LEAST_CALLS * max(len(holder.members), 1)
-    is_gathered = False
-    if pressure := situation.pressure:
-        is_current = holding.is_fresh or holder.variable in pressure.joined_names
-        is_added_to = holder.arrays >= _LEAST_PILE and (holding.is_in_loop or holding.is_in_function)
-        is_gathered = is_current and (holding.is_rejoined or (is_added_to and holder.graphs != 1))
-    if not (growth or is_hooked or is_gathered):
-        return None
-    place = holding.kept_at or holder.origin
-    if holding.is_rejoined:
-        finding = f"{label(holder)} grows with each turn, and joining it needs room for it twice."
-    else:
-        pace = f"by {size(growth.bytes_per_run)} with each run" if growth and is_rerun else "with each step"
-        finding = f"{label(holder)} grows {pace}, and has {size(holder.bytes)} in {holder.count:,} arrays."
-    remedy = _moving(situation, holding.library)
-    if holder.role in MODEL_PARTS:
-        remedy = "drop each model that you are done with, or keep only its score"
-    elif holding.is_rejoined:
-        remedy = f"{remedy}; or make the whole array first, and fill it"
-    cure, commands = with_emptying(f"{on_line(place)}, {remedy}.", holder)
-    saved = max(holder.frees, deletion_of(holder)[1])
-    if holder.role in MODEL_PARTS:
-        # Of models that share their weights with optimisers, neither frees much alone.
-        saved = growth.bytes if growth else deletion_of(holder)[1]
-    return Advice(
-        "piling-up",
-        saved or holder.bytes,
-        finding,
-        cure,
-        holder.name,
-        place,
-        is_estimate=not saved,
-        commands=commands,
-    )
-
-
-def _has_finished_models(situation: Situation, holding: Holding) -> bool:
-    """Whether it gathers the models of earlier folds or trials, and not the layers of one model."""
-    holder, pressure = holding.holder, situation.pressure
-    if not pressure or holder.name.removesuffix("[:]") != holding.container.removesuffix("[:]"):
-        return False
-    if holder.type_name and holder.type_name not in _CONTAINERS:
-        return False  # such as a trainer's `self`, with its one model
-    parts = {part.name for part in holder.parts}
-    is_being_built = pressure.run and pressure.run.phase == "loading" and GRADIENTS not in parts
-    is_own = holder.hidden or 3 * holder.frees >= holder.bytes
-    return OPTIMISER_STATE in parts or (is_own and not is_being_built)
-
-
-def _moving(situation: Situation, library: str) -> str:
-    if situation.device == HOST:
-        return "keep only what you need of each result, or write it to disk"
-    return (
-        f"move each result to RAM with {_TO_HOST.get(library, '`numpy.asarray`')}, or keep only what you need"
     )

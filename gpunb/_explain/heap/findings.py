@@ -1,8 +1,9 @@
 """What a look at the heap finds, as plain data."""
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpunb._explain.heap.blocks import Blocks
 from gpunb._explain.heap.classes import class_name
@@ -14,6 +15,8 @@ from gpunb._reports.place import Place
 
 #: Modules, classes, functions and discarded figures hold many small tables, which get no row below this.
 MIN_INCIDENTAL_BYTES = 256 << 10
+# Through the base class, which a subclass cannot override.
+_MAX_LENGTH = vars(deque)["maxlen"]
 
 
 class Sharing(NamedTuple):
@@ -44,6 +47,12 @@ class HolderFinding:
     filled_at: Place | None = None
     adapters: tuple[str, ...] = ()
     graphs: int = 0
+    #: For a list or a deque: how many items it has, and whether it has a ``maxlen``.
+    length: int = 0
+    has_max_length: bool = False
+    #: If views pin its blocks: the method that copies them, and whether it is a list of only such arrays.
+    copy_method: str = "copy"
+    is_list_of_arrays: bool = False
     #: Both by device.
     arrays: dict[str, int] = field(default_factory=dict)
     sharings: dict[str, Sharing] = field(default_factory=dict)
@@ -77,6 +86,7 @@ class CensusWriter:
         self.census = Census(graph.table, graph.purposes, graph.used_by_views, graph.nothing, graph.nothing)
         self.census.partial = graph.walk.partial
         self._passes = PassCounter(graph)
+        self._pinned = Blocks.of(graph.table, graph.used_by_views)
         self._in_graphs = self.blocks_for([GRAPHS])
 
     def blocks_for(self, purposes: Iterable[str]) -> Blocks:
@@ -100,7 +110,22 @@ class CensusWriter:
                 }
         if finding.reaches & self._in_graphs:
             finding.graphs = self._passes.count(nodes)
+        for kind_of_sequence in (list, deque):
+            if len(nodes) == 1 and issubclass(type(value), kind_of_sequence):
+                finding.length = kind_of_sequence.__len__(value)
+        finding.has_max_length = issubclass(type(value), deque) and _MAX_LENGTH.__get__(value) is not None
+        if pinned := finding.reaches & self._pinned:
+            self._describe_views(finding, value, pinned)
         return finding
+
+    def _describe_views(self, finding: HolderFinding, value: Any, pinned: Blocks) -> None:
+        """A view need not be of its block's library, as after ``.numpy()``."""
+        finding.copy_method = method = self.graph.copy_methods[pinned.indexes()[0]]
+        inspectors = (each for each in self.graph.inspectors if each.copy_method == method)
+        kinds = tuple(kind for each in inspectors for kind in each.array_types)
+        finding.is_list_of_arrays = type(value) is list and all(
+            issubclass(type(each), kinds) for each in value
+        )
 
     def add(self, finding: HolderFinding, note: str = "") -> HolderFinding:
         finding.note = "; ".join(filter(None, [note, finding.note]))

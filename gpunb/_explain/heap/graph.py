@@ -72,6 +72,8 @@ class HeapGraph:
                 if node not in bases
             }
         )
+        #: For each block that has views, the method of theirs that copies them.
+        self.copy_methods: dict[int, str] = {}
         #: For each block that only small views keep alive, how much of it they use.
         self.used_by_views = self._find_pinned(n for n in walk.arrays if n not in bases or walk.outside[n])
 
@@ -110,6 +112,7 @@ class HeapGraph:
             inspector, index = self.walk.arrays[node]
             size = self.table[index].size
             if size >= MIN_PINNED_BYTES and used.get(index, 0) * 2 < size and node not in self.garbage:
+                self.copy_methods[index] = inspector.copy_method
                 own = inspector.describe_array(self.objects[node])[2]
                 used[index] = used.get(index, 0) + (size if own is None else own)
         # Copying a view frees nothing while a graph or a variable has the block too.

@@ -62,6 +62,8 @@ class Namer:
         (node,), value = path.nodes, self._value(path)
         if issubclass(type(value), self._array_types):
             return [path]
+        if class_name(value) == "_lru_cache_wrapper" and (cache := self._cache_of(path)):
+            return [cache]
         members = self._members(node, MAX_ROWS + 1)
         if not members or depth >= MAX_DEPTH or is_library_object(value):
             concealed = self._open(path._replace(inside=path.inside or path.name, is_concealed=True), depth)
@@ -69,7 +71,7 @@ class Namer:
         if not self._has_many(node, members):
             children = self._step(path, members)
             if children is None:
-                return [path._replace(note=_explain_opaque(path.name, value))]
+                return [path._replace(note=class_name(value))]
             rows = [row for child in children for row in self._expand(child, depth + 1)]
             if sum(row.is_concealed == path.is_concealed for row in rows) <= MAX_ROWS:
                 return rows
@@ -82,6 +84,18 @@ class Namer:
         if not issubclass(type(value), CONTAINERS):
             rows += self._open(within._replace(is_concealed=True), depth)
         return rows
+
+    def _cache_of(self, path: Path) -> Path | None:
+        """Deleting a cached function would take the function too, and free nothing while a class has it."""
+        (node,), attributes = path.nodes, native.instance_dict(self._value(path)) or {}
+        kept = {self._graph.node_of(each) for each in (attributes, attributes.get("__wrapped__"))}
+        references = tuple(Reference(node, each) for each in self._graph.successors[node] if each not in kept)
+        if not references:
+            return None
+        deletion = f"{path.name}.cache_clear()"
+        return path._replace(
+            references=references, deletion=deletion, note=f"its cache; `{deletion}` empties it"
+        )
 
     def _has_many(self, node: int, members: list[Reference]) -> bool:
         # Items that share their arrays count too, although only one of them leads there first.
@@ -223,8 +237,3 @@ def _note(path: Path, parent: Any, child: Any) -> str:
     ):
         return f"a default argument of {parent.__name__}()"
     return path.note
-
-
-def _explain_opaque(name: str, value: Any) -> str:
-    kind = class_name(value)
-    return f"its cache; `{name}.cache_clear()` empties it" if kind == "_lru_cache_wrapper" else kind

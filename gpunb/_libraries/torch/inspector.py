@@ -32,6 +32,7 @@ _AMOUNT = r"([0-9.]+ (?:bytes|[KMGT]iB))"
 
 class TorchInspector(Inspector):
     array_types = (torch.Tensor,)
+    copy_method = "clone"
     #: Checkpointing keeps its inputs in saved tensors that Python holds.
     owner_types = (torch.Tensor, torch._C._autograd.SavedTensor)
 
