@@ -233,7 +233,8 @@ class Inventory:
 
     def report(self) -> Holders:
         rows, shared, coverage = self.rows(), tuple(self.shared()), tuple(self.coverage())
-        return Holders(tuple(rows), shared, coverage, tuple(other_processes()), self.census.partial)
+        processes, mapped = tuple(other_processes()), tuple(self.census.mapped)
+        return Holders(tuple(rows), shared, coverage, processes, self.census.partial, mapped=mapped)
 
 
 def native_row(holding: NativeHolding) -> Holder:

@@ -92,6 +92,15 @@ class SharedHold(Record):
 
 
 @dataclass(frozen=True)
+class MappedWeights(Record):
+    """A variable's weights that lie in a mapped file. They are in no pool, and no limit counts them."""
+
+    name: str
+    bytes: int
+    type_name: str
+
+
+@dataclass(frozen=True)
 class Orphan(Record):
     """Live blocks whose holder was not found: C code, say, or another thread's local storage."""
 
@@ -137,6 +146,8 @@ class Holders(RowsReport[Holder]):
     advice: tuple[Advice, ...] = ()
     #: The devices on which the other processes matter.
     crowded: tuple[str, ...] = ()
+    #: Largest first. They are in no row, and each weight counts once.
+    mapped: tuple[MappedWeights, ...] = ()
 
     _view = "holders:describe"
 

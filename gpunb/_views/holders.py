@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import humanize
 
 from gpunb._reports.devices import negligible_host_devices
-from gpunb._reports.holders import GRAPHS, Coverage, Holder, Holders, OtherProcess, SharedHold
+from gpunb._reports.holders import GRAPHS, Coverage, Holder, Holders, MappedWeights, OtherProcess, SharedHold
 from gpunb._reports.profile import OTHER
 from gpunb._reports.recording import NOTABLE_SAMPLED_BYTES
 from gpunb._views.advice import describe_advice
@@ -30,7 +30,8 @@ def describe(holders: Holders) -> Iterator[Part]:
     totals = {each.device: each.found + each.not_found + each.older for each in holders.coverage}
     shown = [each for each in holders.coverage if totals[each.device] >= FEW_BYTES]
     shown = [each for each in shown if each.device not in negligible_host_devices(totals)] or shown
-    if not shown:
+    mapped = [each for each in holders.mapped if each.bytes >= FEW_BYTES]
+    if not shown and not mapped:
         yield Note("Arrays hold only a few bytes." if any(totals.values()) else "No array is alive.")
     for coverage in shown:
         total = totals[coverage.device]
@@ -43,6 +44,8 @@ def describe(holders: Holders) -> Iterator[Part]:
             yield Note("It is all in small arrays, which `gpunb.holders()` lists.")
         yield from (Note(_describe_shared(hold), "good") for hold in holds)
         yield from _describe_unfound(coverage, least)
+    if mapped:
+        yield from _describe_mapped(mapped)
     if holders.partial:
         yield Note(f"This list is partial: {holders.partial}.", "warning")
     children = [each for each in holders.processes if each.relation == _CHILD]
@@ -57,6 +60,16 @@ def describe(holders: Holders) -> Iterator[Part]:
         yield processes_table(others[:MAX_PROCESSES_SHOWN])
     if rest := others[MAX_PROCESSES_SHOWN:]:
         yield Fold(f"{len(rest):,} more", [processes_table(rest)])
+
+
+def _describe_mapped(mapped: Sequence[MappedWeights]) -> Iterator[Part]:
+    yield Heading("mapped from files", size(sum(each.bytes for each in mapped)))
+    rows = [
+        Row((size(each.bytes), shorten(each.name, 70), f"{each.type_name}; weights"))
+        for each in mapped[:MAX_ROWS_SHOWN]
+    ]
+    yield Table((Column("size", "number"), Column("holder", "code"), Column("what")), rows)
+    yield Note("These take RAM as they are used. Linux can take it back, unless training has changed them.")
 
 
 def describe_rows(

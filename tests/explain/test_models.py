@@ -1,5 +1,7 @@
 """What `holders()` says of PyTorch's models, graphs and caches, in a real kernel."""
 
+import re
+
 import pytest
 from support.figures import MiB
 from support.kernel import Kernel
@@ -166,6 +168,21 @@ def test_deleting_a_tensor_from_before_recording_counts(kernel):
 def test_a_checkpoint_that_is_mapped_is_not_ram(kernel):
     kernel.run("torch.save(batch().cpu(), 'w.pt')\nx = torch.load('w.pt', mmap=True)")
     assert kernel.value("names()") == []
+
+
+def test_mapped_weights_are_listed_apart_and_once_under_their_model(kernel):
+    kernel.run("""from safetensors.torch import load_file, save_file
+with torch.device('cpu'):
+    save_file(layers().state_dict(), 'w.safetensors')
+    tools = {'net': layers(), 'other': layers()}
+    for each in tools.values(): each.load_state_dict(load_file('w.safetensors'), assign=True)
+    del each
+    net = tools['net']; first = net[0]; optimiser = torch.optim.SGD(net.parameters())
+    loss = net(torch.ones(1, 512)).sum()
+""")
+    mapped = kernel.value("[[each.name, each.bytes] for each in gpunb.holders().mapped]")
+    assert (mapped, kernel.value("names()")) == ([["net", 3 * MiB], ["tools", 3 * MiB]], [])
+    assert re.search(r"3.0 MiB +net +Sequential; weights", kernel.run("%gpumem who").text)
 
 
 def test_a_kv_cache_is_called_that(kernel):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpunb._explain.advice.facts import DECISIVE, Pressure, Proposal, Situation
+from gpunb._explain.advice.facts import DECISIVE, Pressure, Proposal
 from gpunb._libraries.roles import ModelRun
 from gpunb._reports.advice import Advice
 from gpunb._reports.sizes import format_size as size
@@ -19,12 +19,12 @@ def propose(pressure: Pressure) -> Iterator[Proposal]:
         yield from _weights(pressure, pressure.run, pressure.capacity)
 
 
-def checkpoint(situation: Situation, pressure: Pressure) -> Proposal | None:
+def checkpoint(pressure: Pressure) -> Proposal | None:
     """A checkpoint that is being read is a second copy of the weights, whatever their precision."""
     read = pressure.temporaries + pressure.requested
     if pressure.calls[:1] != ("torch.load",) or not pressure.is_substantial(read):
         return None
-    finding = f"`torch.load` brings the whole file into {situation.device}: {size(read)} or more."
+    finding = f"`torch.load` reads the whole file into memory: {size(read)} or more."
     cure = 'Give it `map_location="cpu", mmap=True`, which leaves each tensor in the file until it is used.'
     return Proposal(read, Advice("checkpoint", read, finding, cure, None, pressure.origin, is_estimate=True))
 

@@ -10,7 +10,7 @@ from gpunb._reports.sizes import format_size as size
 
 
 def propose(situation: Situation, pressure: Pressure) -> Iterator[Proposal]:
-    if checkpoint := model.checkpoint(situation, pressure):
+    if checkpoint := model.checkpoint(pressure):
         yield checkpoint
         return
     yield from model.propose(pressure)

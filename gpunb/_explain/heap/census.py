@@ -6,6 +6,7 @@ from gpunb._explain.heap import frames
 from gpunb._explain.heap.findings import Census, CensusWriter, HolderFinding
 from gpunb._explain.heap.graph import HeapGraph, Reference, TooManySteps
 from gpunb._explain.heap.hidden import HiddenReferences, HiddenSurvey
+from gpunb._explain.heap.mapped import find_mapped_weights
 from gpunb._explain.heap.naming import Namer, Path
 from gpunb._explain.heap.roots import Namespaces, running_functions
 from gpunb._explain.heap.sharing import SharingSurvey
@@ -68,6 +69,7 @@ class _Surveyor:
                 self._add_module_globals()
                 self._census.findings += self._concealed.values()
                 SharingSurvey(self._graph, variables, self.hidden.references).survey(self._census)
+                self._census.mapped = find_mapped_weights(self._graph, variables)
         except TooManySteps:
             self._census.partial = "too many variables lead to the same large structures"
         return self._census

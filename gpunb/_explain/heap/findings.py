@@ -10,7 +10,7 @@ from gpunb._explain.heap.classes import class_name
 from gpunb._explain.heap.graph import HeapGraph
 from gpunb._explain.heap.passes import PassCounter
 from gpunb._libraries.roles import BlockId
-from gpunb._reports.holders import GRAPHS, HolderKind
+from gpunb._reports.holders import GRAPHS, HolderKind, MappedWeights
 from gpunb._reports.place import Place
 
 #: Modules, classes, functions and discarded figures hold many small tables, which get no row below this.
@@ -77,6 +77,7 @@ class Census:
     hidden_names: list[str] = field(default_factory=list)
     findings: list[HolderFinding] = field(default_factory=list)
     sharings: list[Sharing] = field(default_factory=list)
+    mapped: list[MappedWeights] = field(default_factory=list)
     partial: str | None = None
 
 

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from gpunb._core import native
 from gpunb._explain.heap.blocks import Blocks, Tally
 from gpunb._explain.heap.walk import HeapWalk
+from gpunb._libraries.roles import BlockId
 from gpunb._record.recorder import Recorder
 from gpunb._reports.holders import GRAPHS
-from gpunb._reports.profile import OTHER
+from gpunb._reports.profile import OTHER, WEIGHTS
 
 #: Objects visited while working out the rows, which may be many times over.
 MAX_STEPS = 1_000_000_000
@@ -62,6 +63,7 @@ class HeapGraph:
         roots = [node for node, count in enumerate(walk.outside) if count]
         self._live = Blocks(self.table, self.index.blocks_reached(roots)[1])
         self._only_in_graphs = self._find_saved(roots)
+        self.mapped_weights: set[BlockId] = set()
         #: For each block, what it is for.
         self.purposes = self._find_purposes()
         bases = self._find_bases()
@@ -92,6 +94,8 @@ class HeapGraph:
             for block, purpose in inspector.purposes(self.objects):
                 if block in self.walk.indexes:
                     purposes[self.walk.indexes[block]] = purpose
+                elif purpose == WEIGHTS:
+                    self.mapped_weights.add(block)
         return purposes
 
     def _find_bases(self) -> set[int]:

@@ -114,9 +114,13 @@ class HeapWalk:
         #: Where each block that an inspector gave is in ``table``.
         self.indexes = {block: by_key[outer.key] for block, outer in merged.items()}
         self.blocks_at: list[Sequence[int]] = [()] * len(self.objects)
+        #: By owner, the blocks that lie in mapped files, and so are not in ``table``.
+        self.in_files: dict[int, list[BlockId]] = {}
         for owned in self._owned.values():
             for node, blocks in owned.items():
                 found = [self.indexes[block] for block in blocks if block in merged]
+                if len(found) < len(blocks):
+                    self.in_files[node] = [block for block in blocks if block not in merged]
                 self.blocks_at[node] = [*self.blocks_at[node], *found]
 
     def _block_under(self, node: int) -> int | None:
