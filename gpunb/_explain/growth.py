@@ -62,9 +62,7 @@ def is_meant(leak: Leak, holding: Holding | None) -> bool:
     """Whether the code shows that it wants what grew: it caps it, or uses what its loop has built."""
     if holding is None or holding.holder.graphs > 1 or holding.holder.pinned_bytes * 2 > holding.holder.bytes:
         return False
-    return leak.grows_with == "loop" and (
-        holding.is_capped or holding.is_overwritten or holding.is_used_later
-    )
+    return leak.grows_with == "loop" and (holding.is_capped or holding.is_steady or holding.is_used_later)
 
 
 def find_growth(recorder: Recorder, holdings: list[Holding]) -> list[tuple[Leak, Holding | None]]:

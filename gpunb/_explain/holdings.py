@@ -74,7 +74,7 @@ def _group_items(holdings: list[Holding]) -> list[list[Holding]]:
     """A short container has a row for each item. Those that one line made are one holding."""
     groups: dict[object, list[Holding]] = defaultdict(list)
     for each in holdings:
-        parent = re.fullmatch(r"(.+)\[[^\[\]:]+\]", each.holder.name)
+        parent = re.fullmatch(r"(.+)\[[^\[\]:]+\]", each.holder.name.removesuffix("[:]"))
         origin = each.holder.origin if each.holder.kind == "variable" else None
         key = (parent[1], origin.source) if parent and origin else id(each)
         groups[each.holder.device, key].append(each)
@@ -85,7 +85,7 @@ def _joined(items: list[Holding], inventory: Inventory, findings: dict[int, Hold
     if len(items) == 1:
         return items[0]
     holders = [each.holder for each in items]
-    name = holders[0].name.rpartition("[")[0]
+    name = holders[0].name.removesuffix("[:]").rpartition("[")[0]
     summed = ("bytes", "frees", "count", "arrays", "graph_bytes", "graphs", "pinned_bytes", "view_bytes")
     totals: dict[str, Any] = {field: sum(getattr(each, field) for each in holders) for field in summed}
     if totals["graphs"]:
@@ -102,7 +102,10 @@ def _joined(items: list[Holding], inventory: Inventory, findings: dict[int, Hold
         holders[0], name=name, expression=name, deletion=deletion, shape=None, alias_bytes=0, **totals
     )
     sites = sum((each.sites for each in items), Counter[int]())
-    return replace(items[0], holder=holder, sites=sites, is_fresh=any(each.is_fresh for each in items))
+    passes = frozenset[int]().union(*(each.passes for each in items))
+    return replace(
+        items[0], holder=holder, sites=sites, passes=passes, is_fresh=any(each.is_fresh for each in items)
+    )
 
 
 def _holding(
@@ -132,33 +135,31 @@ def _holding(
         loaded_at=_loaded_at(holder, reader),
         is_fresh=sum(block.size * (1 if block.cell == cell else -1) for block in blocks) > 0,
         sites=Counter({site: count * weight for site, count in sites.items()}),
+        passes=frozenset(each.forward_pass if each.phase == "forward" else -each.serial for each in blocks),
         length=finding.length,
         copy_method=finding.copy_method,
         is_list_of_arrays=finding.is_list_of_arrays,
     )
-    return _with_store(holding, place.file, statement, blocks, reader) if place and statement else holding
+    return _with_store(holding, place.file, statement, reader) if place and statement else holding
 
 
-def _with_store(
-    holding: Holding, file: str, store: Statement, blocks: list[LiveBlock], reader: SourceReader
-) -> Holding:
+def _with_store(holding: Holding, file: str, store: Statement, reader: SourceReader) -> Holding:
     name = stored_name(holding.holder)
     is_added_to = store.adds_to(name)
-    is_product = is_added_to and store.is_in_building_loop
-    # What a hook stores by key is from the last call of the model, and the one under way.
-    passes = {block.forward_pass if block.phase == "forward" else -block.serial for block in blocks}
-    is_by_key = isinstance(store.node, ast.Assign) and name not in store.assigned
-    is_last_pass = len(blocks) > 2 and len(passes) <= (2 if is_by_key else 1)
+    filling = reader.since_reset(name, file, store)
+    is_reset = filling.loops != store.loops
+    is_product = is_added_to and filling.is_in_building_loop
     return replace(
         holding,
         is_in_loop=is_added_to and store.is_in_loop,
         is_in_function=is_added_to and store.function not in (None, "forward"),
-        loop_lines=store.loop_lines,
+        loop_lines=filling.loop_lines,
         is_loop_variable=store.is_in_loop and isinstance(store.node, ast.Name | ast.Tuple),
         is_product=is_product,
-        is_used_later=is_product and reader.is_used_after(name, file, store.loop_lines[-1]),
+        is_used_later=is_product and (is_reset or reader.is_used_after(name, file, store.loop_lines[-1])),
         is_capped=holding.is_capped or (is_added_to and reader.caps(name, file, store)),
-        is_overwritten=is_last_pass or store.overwrites_item_of(name),
+        is_overwritten=store.overwrites_item_of(name) or (is_reset and not filling.loops),
+        is_keyed=bool(store.function) and isinstance(store.node, ast.Assign) and not store.is_in_loop,
         is_rejoined=name in store.assigned and store.joins(name) and store.is_in_loop,
         is_carried=store.carries(name),
         is_backpropagated=name in reader.backpropagated(file),

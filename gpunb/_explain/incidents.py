@@ -32,7 +32,7 @@ class Incident(NamedTuple):
     joined_names: frozenset[str] = frozenset()
     functions_names: frozenset[str] = frozenset()
     stale_names: frozenset[str] = frozenset()
-    lines: tuple[tuple[str, int], ...] = ()
+    lines: tuple[Place, ...] = ()
     is_in_loop: bool = False
     merged_rows: int | None = None
 
@@ -66,8 +66,7 @@ def _with_stack(recorder: Recorder, incident: Incident, entries: list[TracebackT
     read: set[str] = set()
     assigned: set[str] = set()
     joined: set[str] = set()
-    lines: list[tuple[str, int]] = []
-    origin = None
+    lines: list[Place] = []
     for entry in (each for each in entries if not frames.is_machinery(each.tb_frame)):
         frame, code = entry.tb_frame, entry.tb_frame.f_code
         module, is_users = str(frame.f_globals.get("__name__")), native.is_users_file(code.co_filename)
@@ -78,23 +77,31 @@ def _with_stack(recorder: Recorder, incident: Incident, entries: list[TracebackT
             calls.append(f"{module.partition('.')[0]}.{code.co_name}")
             read |= {"backward"}.intersection(code.co_names)
             continue
-        origin = places.place(code.co_filename, entry.tb_lineno, code.co_qualname)
-        lines.append((code.co_filename, entry.tb_lineno))
-        read |= reader.names_read(code.co_filename)
+        if not lines or code.co_name == "<module>":
+            read |= reader.names_read(code.co_filename)
+        elif any(
+            each.function and "backward" in each.mentions for each in reader.statements(code.co_filename)
+        ):
+            # The rest of the cell that defined a function is not running.
+            read.add("backward")
+        lines.append(places.place(code.co_filename, entry.tb_lineno, code.co_qualname))
         if statement := reader.statement_at(code.co_filename, entry.tb_lineno):
             assigned |= statement.replaced
             joined |= {name for name in code.co_names if statement.joins(name)}
-    reads = read_by_functions(reader.cell_files.values())
-    outermost = reader.statement_at(*lines[0]) if lines else None
+    namespace = next((each.users_globals for each in stack if each.users_globals), None)
+    reads = read_by_functions(namespace) if namespace else {}
+    outermost = reader.statement_at(lines[0].file, lines[0].line) if lines else None
     return incident._replace(
-        origin=origin,
+        origin=lines[-1] if lines else None,
         run=recorder.read_run(stack),
         calls=tuple(calls),
         read_names=frozenset(read),
         assigned_names=frozenset(assigned),
         joined_names=frozenset(joined),
         functions_names=frozenset[str]().union(*reads.values()),
-        stale_names=frozenset(stale_names(reader, *lines[0], reads) if lines else ()),
+        stale_names=frozenset(
+            stale_names(reader.statements(lines[0].file), outermost, reads) if outermost else ()
+        ),
         lines=tuple(lines),
         is_in_loop=bool(outermost and outermost.is_in_loop),
         merged_rows=rows_being_merged(stack),

@@ -1,51 +1,35 @@
-"""Which of the user's variables a failed cell needs, as its source tells."""
+"""Which of the user's variables a failed cell needs, as its code tells."""
 
-import linecache
-import symtable
+import gc
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from types import FunctionType
+from typing import Any
 
-from gpunb._explain.source import SourceReader
+from gpunb._explain.heap.bytecode import globals_read
+from gpunb._explain.source import Statement
 
-_COMPREHENSIONS = ("listcomp", "setcomp", "dictcomp", "genexpr")
-#: Stands for the names of lambdas, which any call may lead to.
-_UNNAMED = "lambda"
+#: Any call may lead to a lambda.
+_UNNAMED = "<lambda>"
 
 
-def read_by_functions(files: Iterable[str]) -> dict[str, set[str]]:
-    """The globals that each function or class reads, by its name."""
+def read_by_functions(namespace: dict[str, Any]) -> dict[str, set[str]]:
+    """The variables that the namespace's living functions read, by the outermost function or class."""
     reads: dict[str, set[str]] = defaultdict(set)
-    for file in files:
-        try:
-            table = symtable.symtable("".join(linecache.getlines(file)), file, "exec")
-        except (SyntaxError, ValueError, RecursionError):
-            continue
-        for scope in _definitions(table):
-            reads[scope.get_name()].update(_globals_of(scope))
+    for each in gc.get_referrers(namespace):
+        if type(each) is FunctionType and each.__globals__ is namespace:
+            reads[each.__code__.co_qualname.partition(".")[0]].update(globals_read(each.__code__))
     return reads
 
 
-def _definitions(table: symtable.SymbolTable) -> Iterator[symtable.SymbolTable]:
-    for scope in table.get_children():
-        yield from _definitions(scope) if scope.get_name() in _COMPREHENSIONS else [scope]
-
-
-def _globals_of(scope: symtable.SymbolTable) -> Iterator[str]:
-    yield from (each.get_name() for each in scope.get_symbols() if each.is_global() and each.is_referenced())
-    for inner in scope.get_children():
-        yield from _globals_of(inner)
-
-
-def stale_names(reader: SourceReader, file: str, line: int, reads: dict[str, set[str]]) -> set[str]:
-    """The variables that the cell has yet to assign, from ``line`` on, and does not read until it has."""
-    failed = reader.statement_at(file, line)
-    if failed is None or failed.function not in (None, "<lambda>"):
+def stale_names(statements: list[Statement], failed: Statement, reads: dict[str, set[str]]) -> set[str]:
+    """The variables that the cell has yet to assign, from ``failed`` on, and does not read until it has."""
+    if failed.function not in (None, "<lambda>"):
         return set()
     # What an earlier line assigned is in use, unless the failed line was about to replace it.
     needed: set[str] = set()
     current: set[str] = set()
     stale: set[str] = set()
-    for each in reader.statements(file):
+    for each in statements:
         if each.function not in (None, "<lambda>"):
             continue
         read = _with_callees({*each.read, _UNNAMED}, reads)

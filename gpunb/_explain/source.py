@@ -39,14 +39,18 @@ class Statement(NamedTuple):
     node: ast.AST
     line: int
     last_line: int
-    #: The outermost loop that it is in, within its function.
-    loop: ast.stmt | None
+    #: The loops that it is in, within its function, outermost first.
+    loops: tuple[ast.stmt, ...]
     #: The function that it is in, if any.
     function: str | None
     #: The variables and attributes in it.
     mentions: set[str]
     #: The first lines of the ``if`` and ``match`` statements that it is in, outermost first.
     conditions: tuple[int, ...]
+
+    @property
+    def loop(self) -> ast.stmt | None:
+        return self.loops[0] if self.loops else None
 
     @property
     def is_in_loop(self) -> bool:
@@ -183,7 +187,7 @@ class SourceReader:
         if file not in self._statements:
             try:
                 self._statements[file] = list(
-                    _walk(ast.parse("".join(linecache.getlines(file))), None, None, ())
+                    _walk(ast.parse("".join(linecache.getlines(file))), (), None, ())
                 )
             except (SyntaxError, ValueError, RecursionError):
                 self._statements[file] = []
@@ -206,6 +210,18 @@ class SourceReader:
             ),
             default=None,
         )
+
+    def since_reset(self, name: str, file: str, store: Statement) -> Statement:
+        """The store, without those of its loops in which each turn starts the variable afresh."""
+        resets = (
+            each
+            for each in self.statements(file)
+            if name in each.replaced
+            and each.line < store.line
+            and each.loops == store.loops[: len(each.loops)]
+            and each.conditions == store.conditions[: len(each.conditions)]
+        )
+        return store._replace(loops=store.loops[max((len(each.loops) for each in resets), default=0) :])
 
     def caps(self, name: str, file: str, store: Statement) -> bool:
         """Whether the code around a store drops items as it goes, or stores only below some length."""
@@ -250,22 +266,22 @@ class SourceReader:
 
 
 def _walk(
-    parent: ast.AST, loop: ast.stmt | None, function: str | None, conditions: tuple[int, ...]
+    parent: ast.AST, loops: tuple[ast.stmt, ...], function: str | None, conditions: tuple[int, ...]
 ) -> Iterator[Statement]:
     for node in ast.iter_child_nodes(parent):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            yield from _walk(node, None, node.name, ())
+            yield from _walk(node, (), node.name, ())
         elif isinstance(node, ast.If | ast.Match):
-            yield from _walk(node, loop, function, (*conditions, node.lineno))
+            yield from _walk(node, loops, function, (*conditions, node.lineno))
         elif isinstance(node, _LOOPS):
-            yield from _walk(node, loop or node, function, conditions)
+            yield from _walk(node, (*loops, node), function, conditions)
         elif isinstance(node, ast.withitem) or (hasattr(node, "body") and not isinstance(node, ast.expr)):
-            yield from _walk(node, loop, function, conditions)
+            yield from _walk(node, loops, function, conditions)
         elif isinstance(node, ast.stmt | ast.expr):
             has_lambda = any(isinstance(each, ast.Lambda) for each in ast.walk(node))
             owner = function or ("<lambda>" if has_lambda else None)
             last_line = node.end_lineno or node.lineno
-            yield Statement(node, node.lineno, last_line, loop, owner, _mentions(node), conditions)
+            yield Statement(node, node.lineno, last_line, loops, owner, _mentions(node), conditions)
 
 
 def _names(node: ast.AST, context: type) -> set[str]:

@@ -687,6 +687,47 @@ JOBS = [
         ("2048", "{0}"),
         never_says="grows",
     ),
+    Job(
+        "a column that is subtracted from a vector",
+        32,
+        ["truth, guess = np.ones(4000), np.ones((4000, 1))"],
+        "error = abs(truth - guess).mean()",
+        "one-request",
+        r"\(4000, 1\)` broadcasts.*`(.ravel\(\))`",
+        ("guess", "guess{0}"),
+    ),
+    Job(
+        "an earlier model, from the cell that defined the training function",
+        56,
+        [
+            "def train(net):\n    optimizer = torch.optim.Adam(net.parameters())\n"
+            "    net(torch.ones(2, 512)).sum().backward(); optimizer.step()\nnet = mlp(512, 12); train(net)"
+        ],
+        "other = mlp(512, 10); train(other)",
+        "unused",
+        r"does not use.*`del net`",
+        ("other =", "del other; other ="),
+    ),
+    Job(
+        "an old result, while a function makes the new one",
+        32,
+        ["def simulate():\n    field = np.ones(20 * MiB, 'u1')\n    return field\nresult = simulate()"],
+        "result = simulate()",
+        "unused",
+        r"`del result` before In\[\d+\] line 1\.",
+        None,
+    ),
+    Job(
+        "each layer's output, for a few inputs",
+        40,
+        [
+            "class Net(nn.Sequential):\n    def forward(self, x): return [each(x) for each in self]\nnet = Net(*mlp(128, 12))"
+        ],
+        "maps = {}\nwith torch.no_grad():\n    for name in 'abcdef':\n        maps[name] = net(torch.ones(2048, 128))",
+        "piling-up",
+        r"`maps` grows.*line 4",
+        ("128))", "128))[-1]"),
+    ),
     *(
         Job(
             f"trials that refer to themselves, {name}",
@@ -761,6 +802,11 @@ HEALTHY = {
         "import time\nnet, features = mlp(128, 12), {}\ndef keep(layer, _, output):\n"
         "    features[id(layer)] = output; time.sleep(0.03)\nfor layer in net: layer.register_forward_hook(keep)",
         "score = net(torch.ones(4096, 128)).sum()",
+    ],
+    "a list that each step of a training builds anew": [
+        "net = mlp(512, 24)",
+        "for step in range(3):\n    net(torch.ones(2, 512)).sum().backward()\n    slopes = []\n"
+        "    for each in net.parameters():\n        slopes.append(each.grad.clone())",
     ],
     "an import that makes tables": [
         "open('tables.py', 'w').write('import numpy, time\\nT = []\\nfor _ in range(30):"

@@ -53,12 +53,16 @@ class Holding:
     is_loop_variable: bool = False
     #: Whether that is a ``for`` loop that trains nothing, and so may be there to build it.
     is_product: bool = False
-    #: Whether code after that loop reads it.
+    #: Whether code after that loop reads it, or an outer loop builds it anew with each turn.
     is_used_later: bool = False
     #: Whether a ``maxlen``, or code that drops its oldest items, keeps it to a length.
     is_capped: bool = False
     #: Whether its items take the places of earlier ones, as a moving average's do.
     is_overwritten: bool = False
+    #: Whether a function, such as a hook, stores into it by key.
+    is_keyed: bool = False
+    #: The calls of models that made its blocks. Each block from no model's forward pass counts as a call.
+    passes: frozenset[int] = frozenset()
     #: Whether that line joins the variable's old value into its new one.
     is_rejoined: bool = False
     #: Whether that line hands the old value to a call that returns the new one, as with a recurrent state.
@@ -77,8 +81,14 @@ class Holding:
     copy_method: str = "copy"
     is_list_of_arrays: bool = False
 
-    def is_loop_at(self, line: tuple[str, int]) -> bool:
-        return self.kept_at is not None and line[0] == self.kept_at.file and line[1] in self.loop_lines
+    @property
+    def is_steady(self) -> bool:
+        """What a hook stores by key is from the last call of the model, and from the one under way."""
+        is_one_call = self.holder.count > 2 and 0 < len(self.passes) <= 1 + self.is_keyed
+        return self.is_overwritten or is_one_call
+
+    def is_loop_at(self, place: Place) -> bool:
+        return self.kept_at is not None and place.file == self.kept_at.file and place.line in self.loop_lines
 
 
 class Request(NamedTuple):
@@ -140,8 +150,8 @@ class Pressure:
     functions_names: frozenset[str] = frozenset()
     #: The variables that the cell had yet to assign, and would not have read until then.
     stale_names: frozenset[str] = frozenset()
-    #: The file and number of each of the user's lines that was running, and whether the cell's is in a loop.
-    lines: tuple[tuple[str, int], ...] = ()
+    #: The user's lines that were running, the cell's first, and whether that one is in a loop.
+    lines: tuple[Place, ...] = ()
     is_in_loop: bool = False
     #: The variables that the line passes to the likes of ``concatenate``.
     joined_names: frozenset[str] = frozenset()

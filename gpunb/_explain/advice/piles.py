@@ -69,7 +69,7 @@ def _advice(holding: Holding, finding: str, cure: str, saved: int) -> Advice:
 
 def _grows_in_a_loop(situation: Situation, holding: Holding) -> bool:
     holder, pressure = holding.holder, situation.pressure
-    if holding.is_overwritten:
+    if holding.is_steady:
         return False
     is_hooked = holder.filled_at is not None and holder.arrays >= _LEAST_CALLS * max(len(holder.members), 1)
     if pressure is None:
@@ -131,6 +131,11 @@ def _results(situation: Situation, pressure: Pressure) -> Iterator[Proposal]:
         yield Proposal(
             WASTE_WEIGHT * pile.size, Advice("piling-up", pile.size, finding, cure, None, pile.origin)
         )
+    elif gathered * 2 > situation.used:
+        # They may be wanted, so they do not weigh as waste does.
+        finding = f"What earlier calls of the model gave is the bulk: {size(gathered)}."
+        cure = f"Where it is kept, {_moving(situation, 'torch')}. `%gpumem who` lists its holders."
+        yield Proposal(gathered, Advice("piling-up", gathered, finding, cure, is_estimate=True))
 
 
 def _gone_models(situation: Situation, pressure: Pressure) -> Iterator[Proposal]:

@@ -110,11 +110,16 @@ def _diagnose(pressure: Pressure, request: Request, together: int) -> _Diagnosis
         pressure.pool[0] == "torch" and pressure.parts[ACTIVATIONS] and "backward" in pressure.read_names
     )
     batch_share = f"a smaller batch: 1/{pieces} of its size"
-    if (
-        (adds_axis and len(request.shape or ()) > 2)
-        or _is_square(request)
-        or re.search("[cp]dist|pairwise|outer|cosine_sim|corrcoef", called)
-    ):
+    is_pairwise = re.search("[cp]dist|pairwise|outer|cosine_sim|corrcoef", called)
+    is_elementwise = re.search(r"[\w)\]] *([-+*/<>]|[=!]=) *[A-Za-z_(]", source) and "@" not in source
+    if _is_square(request) and is_elementwise and not (adds_axis or is_pairwise or run):
+        side = (request.shape or (0,))[-1]
+        cure = (
+            f"Check the shapes on {line}: `({side},)` with `({side}, 1)` broadcasts to this, and `.ravel()` "
+            f"prevents it. If all pairs are meant, take 1/{pieces} of the rows at a time."
+        )
+        return _Diagnosis("A value for every pair is the bulk.", cure, saved)
+    if (adds_axis and len(request.shape or ()) > 2) or _is_square(request) or is_pairwise:
         cure = f"On {line}, take 1/{pieces} of the rows at a time, and keep only what you need of each piece."
         return _Diagnosis(
             "A value for every pair is the bulk.", f"Use {batch_share}." if is_saved else cure, saved

@@ -46,11 +46,12 @@ def _old_value(candidates: list[_Candidate], pressure: Pressure) -> Proposal | N
             continue
         name = holder.variable if holder.variable not in others else next(n for n in names if n not in others)
         finding = f"`{name}` keeps its old value, {size(freed)}, until the new one is made."
-        cure = f"Run {in_order(commands)} before that line."
+        line = pressure.lines[0]
+        cure = f"Run {in_order(commands)} before {line.where}."
         if pressure.is_in_loop:
             # `del` would fail in the first turn.
-            cure = f"Put `{' = '.join(names)} = None` before that line."
-        advice = Advice("unused", freed, finding, cure, holder.name, pressure.origin, commands=commands)
+            cure = f"Put `{' = '.join(names)} = None` before {line.where}."
+        advice = Advice("unused", freed, finding, cure, holder.name, line, commands=commands)
         return Proposal(WASTE_WEIGHT * freed, advice)
     return None
 
@@ -61,7 +62,7 @@ def _loaded_copy(situation: Situation, pressure: Pressure) -> Proposal | None:
         commands, freed = deletion_of(holder)
         if not (place and commands and situation.matters(freed)):
             continue
-        if not any(file == place.file and line <= place.line for file, line in pressure.lines):
+        if not any(each.file == place.file and each.line <= place.line for each in pressure.lines):
             finding = f"`{holder.name}` is a second copy of what `load_state_dict` has loaded."
             cure = f"After {place.where}, run {in_order(commands)}."
             advice = Advice("unused", freed, finding, cure, holder.name, place, commands=commands)

@@ -33,12 +33,12 @@ def filling_line(functions: Iterable[CodeType], attribute: str) -> Place | None:
 
 
 def reads_global(code: CodeType, name: str) -> bool:
-    return any(each == name or each in _REFLECTION for each in _globals_of(code))
+    return any(each == name or each in _REFLECTION for each in globals_read(code))
 
 
-def _globals_of(code: CodeType) -> Iterator[str]:
+def globals_read(code: CodeType) -> Iterator[str]:
     for step in dis.get_instructions(code):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "DELETE_GLOBAL"):
             yield step.argval
         elif type(step.argval) is CodeType:
-            yield from _globals_of(step.argval)
+            yield from globals_read(step.argval)
