@@ -96,11 +96,12 @@ class Task:
         return result
 
     def _close(self, queue: WorkQueue, arguments: list[Any], result: object, queued: _Listener) -> None:
-        timed = _tracing.state.tracer is not None
-        end = queue.mark(timed) if timed or not queue.idle() else None
         if result is not None and (results := _arrays.find(result)):
             self.future.readers = _results.guard(results, arguments, queue)
             arguments = arguments + results
+        # The stream is asked last: a brief kernel may be over by now, and then needs no mark and no hold.
+        timed = _tracing.state.tracer is not None
+        end = queue.mark(timed) if timed or not queue.idle() else None
         self.future.end = (queue.device, queue.key, end)
         if end:
             holds.hold(queue, end, (self._call, result), arguments)
