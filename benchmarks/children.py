@@ -46,7 +46,9 @@ def start():
     def cost(children):
         with watching(children):
             before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-            subprocess.run([sys.executable, "-c", "import numpy"], check=True)
+            # OpenBLAS's threads would spin on every core for as long as the child is importing.
+            alone = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+            subprocess.run([sys.executable, "-c", "import numpy"], check=True, env=alone)
             return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
     result = alternate(lambda: cost(True), lambda: cost(False), rounds=15)
