@@ -140,23 +140,37 @@ def _holding(
         copy_method=finding.copy_method,
         is_list_of_arrays=finding.is_list_of_arrays,
     )
-    return _with_store(holding, place.file, statement, reader) if place and statement else holding
+    cell_file = reader.cell_files.get(max(block.cell for block in blocks), "")
+    return _with_store(holding, place.file, statement, cell_file, reader) if place and statement else holding
 
 
-def _with_store(holding: Holding, file: str, store: Statement, reader: SourceReader) -> Holding:
+def _with_store(
+    holding: Holding, file: str, store: Statement, cell_file: str, reader: SourceReader
+) -> Holding:
+    """``cell_file`` is that of the last cell that added to it."""
     name = stored_name(holding.holder)
     is_added_to = store.adds_to(name)
-    filling = reader.since_reset(name, file, store)
+    filling, loop_file, names = reader.since_reset(name, file, store), file, {name}
     is_reset = filling.loops != store.loops
+    if (
+        store.function
+        and not store.is_in_loop
+        and (caller := reader.caller_in_loop(store.function, cell_file))
+    ):
+        filling, loop_file, names = caller, cell_file, {name, holding.holder.variable or name}
     is_product = is_added_to and filling.is_in_building_loop
     return replace(
         holding,
         is_in_loop=is_added_to and store.is_in_loop,
         is_in_function=is_added_to and store.function not in (None, "forward"),
+        loop_file=loop_file,
         loop_lines=filling.loop_lines,
         is_loop_variable=store.is_in_loop and isinstance(store.node, ast.Name | ast.Tuple),
         is_product=is_product,
-        is_used_later=is_product and (is_reset or reader.is_used_after(name, file, store.loop_lines[-1])),
+        is_used_later=is_product
+        and (
+            is_reset or any(reader.is_used_after(each, loop_file, filling.loop_lines[-1]) for each in names)
+        ),
         is_capped=holding.is_capped or (is_added_to and reader.caps(name, file, store)),
         is_overwritten=store.overwrites_item_of(name) or (is_reset and not filling.loops),
         is_keyed=bool(store.function) and isinstance(store.node, ast.Assign) and not store.is_in_loop,

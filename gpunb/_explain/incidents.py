@@ -16,6 +16,8 @@ from gpunb._reports.place import Place
 
 #: Of a deeper traceback, the innermost frames are read.
 MAX_FRAMES = 300
+#: Given a list of arrays, these join them.
+_CONVERTERS = ("array", "asarray", "tensor")
 
 
 class Incident(NamedTuple):
@@ -35,6 +37,7 @@ class Incident(NamedTuple):
     lines: tuple[Place, ...] = ()
     is_in_loop: bool = False
     merged_rows: int | None = None
+    has_graphs_in_gradients: bool = False
 
     @property
     def fingerprint(self) -> object:
@@ -88,6 +91,7 @@ def _with_stack(recorder: Recorder, incident: Incident, entries: list[TracebackT
         if statement := reader.statement_at(code.co_filename, entry.tb_lineno):
             assigned |= statement.replaced
             joined |= {name for name in code.co_names if statement.joins(name)}
+            joined.update(*map(statement.arguments_of, _CONVERTERS))
     namespace = next((each.users_globals for each in stack if each.users_globals), None)
     reads = read_by_functions(namespace) if namespace else {}
     outermost = reader.statement_at(lines[0].file, lines[0].line) if lines else None
@@ -104,5 +108,6 @@ def _with_stack(recorder: Recorder, incident: Incident, entries: list[TracebackT
         ),
         lines=tuple(lines),
         is_in_loop=bool(outermost and outermost.is_in_loop),
+        has_graphs_in_gradients=bool(lines) and reader.leaves_graphs_in_gradients(lines[-1].file),
         merged_rows=rows_being_merged(stack),
     )

@@ -132,6 +132,7 @@ def pressure_of_failure(
         stale_names=incident.stale_names,
         lines=incident.lines,
         is_in_loop=incident.is_in_loop,
+        has_graphs_in_gradients=incident.has_graphs_in_gradients,
         merged_rows=incident.merged_rows,
         pool=(failure.pool.library, failure.pool.name) if failure.pool else ("", ""),
         stranded=stranded,

@@ -27,7 +27,7 @@ _JOINERS = {
 }
 _REMOVERS = {"pop", "popleft", "popitem"}
 #: A loop takes steps if it calls one of the first, or counts in one of the second.
-_STEP_CALL = re.compile(r"(^|_)(backward|step|fit|train)(_|$)")
+_STEP_CALL = re.compile(r"^(backward|(partial_)?fit|train|train_\w*(epoch|batch|model|loop)|(\w+_)?step)$")
 _STEP_COUNTER = re.compile(r"(^|_)(epoch|step|episode|iteration)(_|$)")
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -222,6 +222,17 @@ class SourceReader:
             and each.conditions == store.conditions[: len(each.conditions)]
         )
         return store._replace(loops=store.loops[max((len(each.loops) for each in resets), default=0) :])
+
+    def caller_in_loop(self, function: str, file: str) -> Statement | None:
+        calls = (each for each in self.statements(file) if each.is_in_loop and each.arguments_of(function))
+        return next(calls, None)
+
+    def leaves_graphs_in_gradients(self, file: str) -> bool:
+        """Whether it calls ``backward(create_graph=True)``, and never drops the gradients."""
+        statements = self.statements(file)
+        sources = (ast.unparse(each.node) for each in statements if "backward" in each.mentions)
+        is_dropped = any({"zero_grad", "grad"} & each.mentions for each in statements)
+        return not is_dropped and any(re.search(r"backward\(.*create_graph=True", each) for each in sources)
 
     def caps(self, name: str, file: str, store: Statement) -> bool:
         """Whether the code around a store drops items as it goes, or stores only below some length."""

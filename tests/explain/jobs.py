@@ -728,6 +728,54 @@ JOBS = [
         r"`maps` grows.*line 4",
         ("128))", "128))[-1]"),
     ),
+    Job(
+        "square images in a list that becomes an array",
+        32,
+        ["images = []\nfor _ in range(20):\n    images.append(np.ones((360, 360)))"],
+        "video = np.array(images)",
+        "piling-up",
+        r"`images` has.*twice.*make the whole array first",
+        ("np.array(images)", "np.empty((20, 360, 360))"),
+        never_says="pair",
+    ),
+    Job(
+        "a scaled product of all rows",
+        32,
+        ["points = np.ones((4000, 4))"],
+        "for rows in np.split(points, 1): np.exp(0.5 * rows.dot(points.T)).sum()",
+        "one-request",
+        r"every pair.*1/(\d+) of the rows",
+        (", 1)", ", {0})"),
+        never_says="ravel",
+    ),
+    Job(
+        "bytes that a division turns into float64",
+        32,
+        ["images = np.ones((48, 300, 300), 'u1')"],
+        "scaled = images / 255",
+        "one-request",
+        r"use (float32)",
+        ("255", "np.{0}(255)"),
+        never_says="pair",
+    ),
+    Job(
+        "graphs that create_graph leaves in the gradients",
+        32,
+        ["net = mlp(128, 2)"],
+        "for _ in range(60):\n    net(torch.ones(128, 128)).square().mean().backward(create_graph=True)",
+        "kept-graph",
+        r"Call `(zero_grad\(\))`",
+        ("for _ in range(60):\n", "for _ in range(60):\n    net.{0}\n"),
+    ),
+    Job(
+        "a running average of tensors, which must outlive the commands",
+        32,
+        [f"import types\n{SMALL}\nmeter = types.SimpleNamespace(average=0)"],
+        "for _ in range(40):\n    meter.average = 0.9 * meter.average + 0.1 * net(torch.ones(512, 128)).mean()",
+        "kept-graph",
+        r"`meter.average` keeps.*`(.item\(\))`",
+        (".mean()", ".mean(){0}"),
+    ),
     *(
         Job(
             f"trials that refer to themselves, {name}",
@@ -807,6 +855,12 @@ HEALTHY = {
         "net = mlp(512, 24)",
         "for step in range(3):\n    net(torch.ones(2, 512)).sum().backward()\n    slopes = []\n"
         "    for each in net.parameters():\n        slopes.append(each.grad.clone())",
+    ],
+    "an index that a loop fills through a method, from a scaler": [
+        "import time\nclass Index:\n    def __init__(self): self.vectors = []\n"
+        "    def add(self, vector): self.vectors.append(vector)\n    def search(self): return len(self.vectors)\n"
+        "def fit_transform(x): time.sleep(0.01); return x\nindex = Index()",
+        "for _ in range(30):\n    index.add(fit_transform(np.ones(MiB, 'u1')))\nfound = index.search()",
     ],
     "an import that makes tables": [
         "open('tables.py', 'w').write('import numpy, time\\nT = []\\nfor _ in range(30):"

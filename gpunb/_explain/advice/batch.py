@@ -25,6 +25,10 @@ _SOONER_BACKWARD = (
     "If their losses are only added up, call `backward()` on each. If each builds on the last, `.detach()` "
     "what it hands on. If one `backward()` needs them all, make fewer calls, or use a smaller batch."
 )
+_DROP_GRADIENTS = (
+    "`backward(create_graph=True)` leaves each graph in the gradients. Call `zero_grad()` after each step, "
+    "or use `torch.autograd.grad`."
+)
 
 
 def propose(pressure: Pressure) -> Iterator[Proposal]:
@@ -71,6 +75,8 @@ def _graphs_of_earlier_calls(pressure: Pressure, run: ModelRun) -> Iterator[Prop
         return
     finding = f"The autograd graphs of {pressure.passes:,} calls of the model are still alive: {size(held)}."
     cure = _SOONER_BACKWARD if run.is_training else _NO_GRAD
+    if pressure.has_graphs_in_gradients:
+        cure = _DROP_GRADIENTS
     saved = held - held // pressure.passes
     yield Proposal(held, Advice("kept-graph", saved, finding, cure, None, pressure.origin, is_estimate=True))
 

@@ -47,7 +47,8 @@ class Holding:
     #: Whether that line adds to it in a loop, or in a function, which may be called from one.
     is_in_loop: bool = False
     is_in_function: bool = False
-    #: The lines of the outermost loop around that line.
+    #: The loop around that line, or around the call of its function.
+    loop_file: str = ""
     loop_lines: range = range(0)
     #: Whether it is that loop's own variable.
     is_loop_variable: bool = False
@@ -88,7 +89,7 @@ class Holding:
         return self.is_overwritten or is_one_call
 
     def is_loop_at(self, place: Place) -> bool:
-        return self.kept_at is not None and place.file == self.kept_at.file and place.line in self.loop_lines
+        return place.file == self.loop_file and place.line in self.loop_lines
 
 
 class Request(NamedTuple):
@@ -157,6 +158,8 @@ class Pressure:
     joined_names: frozenset[str] = frozenset()
     #: The rows of the two tables, if pandas was merging them.
     merged_rows: int | None = None
+    #: Whether the code calls ``backward(create_graph=True)``, and never drops the gradients.
+    has_graphs_in_gradients: bool = False
 
     #: The library and the name of the pool that was asked.
     pool: tuple[str, str] = ("", "")

@@ -35,8 +35,11 @@ def named(situation: Situation, holding: Holding) -> Advice | None:
         return None
     if not (is_rerun or _grows_in_a_loop(situation, holding)):
         return None
+    is_being_joined = situation.pressure is not None and holder.variable in situation.pressure.joined_names
     if holding.is_rejoined:
         finding = f"{label(holder)} grows with each turn, and joining it needs room for it twice."
+    elif is_being_joined:
+        finding = f"{label(holder)} has {size(holder.bytes)}, and joining it needs room for it twice."
     else:
         pace = f"by {size(growth.bytes_per_run)} with each run" if growth and is_rerun else "with each step"
         arrays = f" in {holder.count:,} arrays" * (holder.count > 1)
@@ -47,7 +50,7 @@ def named(situation: Situation, holding: Holding) -> Advice | None:
         remedy = "drop each model that you are done with, or keep only its score"
         # Of models that share their weights with optimisers, neither frees much alone.
         saved = growth.bytes if growth else deletion_of(holder)[1]
-    elif holding.is_rejoined:
+    elif holding.is_rejoined or is_being_joined:
         remedy = f"{remedy}; or make the whole array first, and fill it"
     return _advice(holding, finding, f"{on_line(holding.kept_at or holder.origin)}, {remedy}.", saved)
 

@@ -37,7 +37,7 @@ def propose(situation: Situation, pressure: Pressure) -> Proposal | None:
     if not pressure.could_fit:
         beside = f", more than all of the {size(pressure.capacity or 0)} there is"
     what, cure, saved = (
-        _attention(pressure, together) if is_attention else _diagnose(pressure, request, together)
+        _attention(pressure, together) if is_attention else _diagnose(situation, pressure, request, together)
     )
     finding = f"{what} {array} needs {size(request.size)}{beside}.".lstrip()
     advice = Advice("one-request", saved, finding, cure, origin=pressure.origin, is_estimate=True)
@@ -66,7 +66,8 @@ def _attention(pressure: Pressure, together: int) -> _Diagnosis:
     return _Diagnosis("The attention scores are the bulk.", cure, together)
 
 
-def _diagnose(pressure: Pressure, request: Request, together: int) -> _Diagnosis:
+def _diagnose(situation: Situation, pressure: Pressure, request: Request, together: int) -> _Diagnosis:
+    shapes = {each.holder.shape for each in situation.holdings}
     run, source = pressure.run, pressure.origin.source if pressure.origin else ""
     line = pressure.origin.where if pressure.origin else "that line"
     called = " ".join([*pressure.calls, *re.findall(r"(\w+)\(", source)]).lower()
@@ -110,23 +111,27 @@ def _diagnose(pressure: Pressure, request: Request, together: int) -> _Diagnosis
         pressure.pool[0] == "torch" and pressure.parts[ACTIVATIONS] and "backward" in pressure.read_names
     )
     batch_share = f"a smaller batch: 1/{pieces} of its size"
+    is_product = re.search("@", source) or re.search(r"\b(dot|b?mm|matmul|einsum)\b", called)
     is_pairwise = re.search("[cp]dist|pairwise|outer|cosine_sim|corrcoef", called)
-    is_elementwise = re.search(r"[\w)\]] *([-+*/<>]|[=!]=) *[A-Za-z_(]", source) and "@" not in source
-    if _is_square(request) and is_elementwise and not (adds_axis or is_pairwise or run):
+    # Images are square too, and so is whatever is made from a square array.
+    is_matrix = _is_square(request) and len(request.shape or ()) == 2 and request.shape not in shapes
+    is_elementwise = re.search(r"[\w)\]] *([-+*/<>]|[=!]=) *[A-Za-z_(]", source)
+    if is_matrix and is_elementwise and not (adds_axis or is_pairwise or is_product or run):
         side = (request.shape or (0,))[-1]
         cure = (
             f"Check the shapes on {line}: `({side},)` with `({side}, 1)` broadcasts to this, and `.ravel()` "
             f"prevents it. If all pairs are meant, take 1/{pieces} of the rows at a time."
         )
         return _Diagnosis("A value for every pair is the bulk.", cure, saved)
-    if (adds_axis and len(request.shape or ()) > 2) or _is_square(request) or is_pairwise:
+    is_broadcast = adds_axis and (len(request.shape or ()) > 2 or is_matrix)
+    if is_broadcast or is_pairwise or (is_product and _is_square(request)):
         cure = f"On {line}, take 1/{pieces} of the rows at a time, and keep only what you need of each piece."
         return _Diagnosis(
             "A value for every pair is the bulk.", f"Use {batch_share}." if is_saved else cure, saved
         )
     if is_saved:
         return _Diagnosis("", f"Check the shape on {line}, or use {batch_share}.", saved)
-    smaller = " or use float32," if request.dtype == "float64" and pieces <= 2 else ""
+    smaller = " or use float32," if request.dtype == "float64" and together <= 2 * room else ""
     return _Diagnosis(
         "", f"Check the shape on {line},{smaller} or work on 1/{pieces} of it at a time.", saved
     )

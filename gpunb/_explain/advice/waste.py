@@ -160,6 +160,11 @@ def _graph(situation: Situation, holding: Holding) -> Advice | None:
     cure, commands = with_emptying(_graph_cure(holding, pressure), holder)
     # Another variable may have the last graph too.
     freed = min(deletion_of(holder)[1], holder.graph_bytes)
+    in_graph = holder.frees - (holder.bytes - holder.graph_bytes)
+    if holder.shape is not None and commands == (f"del {holder.expression}",) and in_graph > 0:
+        # The code that made a running total or an average still needs it.
+        commands, freed = (f"{holder.expression} = {holder.expression}.detach()",), in_graph
+        cure = f"{_graph_cure(holding, pressure)} To free {size(freed)} now, run {in_order(commands)}."
     return Advice(
         "kept-graph",
         freed if commands and not pressure else holder.graph_bytes,
