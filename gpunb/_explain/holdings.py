@@ -13,7 +13,8 @@ from typing import Any
 from gpunb._explain.advice.facts import MODEL_PARTS, Holding, Pressure, Situation, stored_name
 from gpunb._explain.heap.findings import HolderFinding
 from gpunb._explain.holders import Inventory, native_row
-from gpunb._explain.source import MAX_CELLS, SourceReader, Statement
+from gpunb._explain.source import MAX_CELLS, SourceReader
+from gpunb._explain.statements import Statement
 from gpunb._ledger.blocks import LiveBlock
 from gpunb._record import places
 from gpunb._record.recorder import Recorder

@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import Any
 
 from gpunb._explain.heap.bytecode import globals_read
-from gpunb._explain.source import Statement
+from gpunb._explain.statements import Statement
 
 #: Any call may lead to a lambda.
 _UNNAMED = "<lambda>"

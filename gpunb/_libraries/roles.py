@@ -79,8 +79,8 @@ class ModelRun(NamedTuple):
     #: Whether the innermost was one of PyTorch's own layers, other than attention.
     is_in_layer: bool
     is_in_eval_mode: bool
-    #: Whether only other models have an optimiser, as with a teacher.
-    is_bystander: bool
+    #: Whether another model has an optimiser.
+    is_one_of_several: bool
     #: The bytes that a generation's KV cache will have at its greatest length, or 0.
     cache_at_end: int
     #: The width of the logits if they may have been reached, or else the bytes that they will take.
@@ -92,6 +92,11 @@ class ModelRun(NamedTuple):
     has_graph: bool = True
     #: The weights in RAM that take none of the room, such as mapped ones. A converted copy of them would.
     uncounted_bytes: int = 0
+
+    @property
+    def is_bystander(self) -> bool:
+        """Whether only other models have an optimiser, as with a teacher."""
+        return self.is_one_of_several and self.optimiser is None
 
     @property
     def gradient_bytes(self) -> int:

@@ -4,7 +4,8 @@ import contextlib
 import re
 
 import pytest
-from explain.jobs import HEALTHY, JOBS, PRELUDE
+from explain.healthy import HEALTHY
+from explain.jobs import JOBS, PRELUDE
 from support.figures import MiB
 from support.kernel import Kernel
 

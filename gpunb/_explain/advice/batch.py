@@ -186,7 +186,8 @@ def _smaller_batch(run: ModelRun, share: float) -> str:
             batch = f"set `per_device_eval_batch_size` to {batch}"
         case "Lightning", True:
             batch = f"set the loader's `batch_size` to {batch}, and raise `accumulate_grad_batches`"
-    return f"Use a smaller batch: {batch}. `gpunb.forecast` finds the largest that fits."
+    caveat = " If other models run in the same step, it may have to be smaller still." * run.is_one_of_several
+    return f"Use a smaller batch: {batch}.{caveat} `gpunb.forecast` finds the largest that fits."
 
 
 def _checkpointing_knob(run: ModelRun) -> str:

@@ -61,7 +61,7 @@ def read_run(frames: Sequence[CallFrame], find_owners: Callable[[], list[Any]]) 
         tokens = example.numel() if example is not None and not example.is_floating_point() else 0
         is_batch_first = all(layer.fields.get("batch_first", True) for layer in layers)
         root = layers[0].module
-        has_optimisers = any(issubclass(type(each), torch.optim.Optimizer) for each in owners)
+        optimisers = (each for each in owners if issubclass(type(each), torch.optim.Optimizer))
         return ModelRun(
             phase=phase,
             framework=next(
@@ -90,7 +90,7 @@ def read_run(frames: Sequence[CallFrame], find_owners: Callable[[], list[Any]]) 
             inner_functions=tuple(_inner_functions(frames)),
             is_in_layer=bool(active) and _is_stock_layer(active[-1]),
             is_in_eval_mode=not layers[0].fields.get("training"),
-            is_bystander=optimiser is None and has_optimisers,
+            is_one_of_several=any(_optimiser([each], [], weights)[0] is None for each in optimisers),
             cache_at_end=_cached_values(frames) * max(itemsize, 2),
             vocabulary=head[1] if head and is_past_layers else None,
             logits_to_come=4 * tokens * head[1] if head and not is_past_layers else 0,
