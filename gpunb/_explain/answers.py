@@ -48,8 +48,9 @@ def find_leaks(session: Session) -> Leaks:
     inventory = Inventory(recorder)
     holdings = read_holdings(recorder, inventory)
     found = [each for each in find_growth(recorder, holdings) if not is_meant(*each)]
+    # Whoever asks about leaks wants the cure for each one listed, also if a loop may have meant to build it.
     growing = [
-        replace(holding, growth=leak if is_added_to(leak, holding) else None)
+        replace(holding, growth=leak if is_added_to(leak, holding) else None, is_product=False)
         for leak, holding in found
         if holding
     ]

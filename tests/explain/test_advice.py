@@ -122,10 +122,11 @@ def test_who_names_waste_and_its_commands_give_the_bytes_back(notebook, code):
     assert advice_of(notebook, "gpunb.holders()") == []
 
 
-def test_a_list_that_a_loop_builds_gets_advice_only_once_it_takes_much_of_the_room(notebook):
+def test_a_list_that_a_loop_builds_gets_advice_from_leaks_and_from_who_once_it_is_large(notebook):
     notebook.run("parts = []\nfor _ in range(24):\n    parts.append(np.ones(MiB, 'u1'))")
     assert notebook.value("[leak.holder for leak in gpunb.leaks()]") == ["parts"]
-    assert advice_of(notebook, "gpunb.holders()") == advice_of(notebook, "gpunb.leaks()") == []
+    assert [each["code"] for each in advice_of(notebook, "gpunb.leaks()")] == ["piling-up"]
+    assert advice_of(notebook, "gpunb.holders()") == []
     notebook.run("%gpumem limit 64MiB --device host")
     assert [each["code"] for each in advice_of(notebook, "gpunb.holders()")] == ["piling-up"]
 
