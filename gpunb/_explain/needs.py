@@ -6,10 +6,7 @@ from types import FunctionType
 from typing import Any
 
 from gpunb._explain.heap.bytecode import globals_read
-from gpunb._explain.statements import Statement
-
-#: Any call may lead to a lambda.
-_UNNAMED = "<lambda>"
+from gpunb._explain.statements import LAMBDA, Statement
 
 
 def read_by_functions(namespace: dict[str, Any]) -> dict[str, set[str]]:
@@ -23,16 +20,16 @@ def read_by_functions(namespace: dict[str, Any]) -> dict[str, set[str]]:
 
 def stale_names(statements: list[Statement], failed: Statement, reads: dict[str, set[str]]) -> set[str]:
     """The variables that the cell has yet to assign, from ``failed`` on, and does not read until it has."""
-    if failed.function not in (None, "<lambda>"):
+    if failed.is_in_def:
         return set()
     # What an earlier line assigned is in use, unless the failed line was about to replace it.
     needed: set[str] = set()
     current: set[str] = set()
     stale: set[str] = set()
     for each in statements:
-        if each.function not in (None, "<lambda>"):
+        if each.is_in_def:
             continue
-        read = _with_callees({*each.read, _UNNAMED}, reads)
+        read = _with_callees({*each.read, LAMBDA}, reads)  # any call may lead to a lambda
         if each.line < failed.line or (each.line == failed.line and each is not failed):
             needed |= read - current
             current |= each.assigned

@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+#: Python's name for any lambda.
+LAMBDA = "<lambda>"
+
 _ADDERS = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put"}
 _JOINERS = {
     "cat",
@@ -43,6 +46,10 @@ class Statement(NamedTuple):
     @property
     def loop(self) -> ast.stmt | None:
         return self.loops[0] if self.loops else None
+
+    @property
+    def is_in_def(self) -> bool:
+        return self.function not in (None, LAMBDA)
 
     @property
     def is_in_loop(self) -> bool:
@@ -196,7 +203,7 @@ def _walk(
             yield from _walk(node, loops, function, conditions)
         elif isinstance(node, ast.stmt | ast.expr):
             has_lambda = any(isinstance(each, ast.Lambda) for each in ast.walk(node))
-            owner = function or ("<lambda>" if has_lambda else None)
+            owner = function or (LAMBDA if has_lambda else None)
             last_line = node.end_lineno or node.lineno
             yield Statement(node, node.lineno, last_line, loops, owner, _mentions(node), conditions)
 

@@ -21,12 +21,16 @@ def deletion_with_aliases(holder: Holder) -> tuple[tuple[str, ...], int]:
     return commands, holder.frees + holder.alias_bytes
 
 
-def with_emptying(cure: str, holder: Holder) -> tuple[str, tuple[str, ...]]:
-    """Adds the commands to a cure. They leave a container in place, for the code that adds to it."""
+def emptying_of(holder: Holder) -> tuple[tuple[str, ...], int]:
+    """As ``deletion_of``, but it leaves a container in place, for the code that adds to it."""
     commands, freed = deletion_of(holder)
     if holder.type_name in _CLEARABLE and commands == (f"del {holder.expression}",):
         commands = (f"{holder.expression}.clear()",)
-    return f"{cure} To free {size(freed)} now, run {in_order(commands)}." if commands else cure, commands
+    return commands, freed
+
+
+def with_commands(cure: str, commands: tuple[str, ...], freed: int) -> str:
+    return f"{cure} To free {size(freed)} now, run {in_order(commands)}." if commands else cure
 
 
 def in_order(commands: tuple[str, ...]) -> str:

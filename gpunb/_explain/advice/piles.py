@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpunb._explain.advice.deletion import deletion_of, label, on_line, with_emptying
+from gpunb._explain.advice.deletion import deletion_of, emptying_of, label, on_line, with_commands
 from gpunb._explain.advice.facts import MODEL_PARTS, WASTE_WEIGHT, Holding, Pressure, Proposal, Situation
 from gpunb._reports.advice import Advice
 from gpunb._reports.devices import HOST
@@ -57,12 +57,12 @@ def named(situation: Situation, holding: Holding) -> Advice | None:
 
 def _advice(holding: Holding, finding: str, cure: str, saved: int) -> Advice:
     holder = holding.holder
-    cure, commands = with_emptying(cure, holder)
+    commands, freed = emptying_of(holder)
     return Advice(
         "piling-up",
         saved or holder.bytes,
         finding,
-        cure,
+        with_commands(cure, commands, freed),
         holder.name,
         holding.kept_at or holder.origin,
         is_estimate=not saved,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import humanize
 
 from gpunb._explain.advice import piles
-from gpunb._explain.advice.deletion import deletion_of, in_order, label, on_line, with_emptying
+from gpunb._explain.advice.deletion import deletion_of, emptying_of, in_order, label, on_line, with_commands
 from gpunb._explain.advice.facts import (
     WASTE_WEIGHT,
     Holding,
@@ -157,19 +157,17 @@ def _graph(situation: Situation, holding: Holding) -> Advice | None:
         whose = "the autograd graphs of all earlier steps"
     elif holder.graphs == 1:
         whose = "a finished step's autograd graph"
-    cure, commands = with_emptying(_graph_cure(holding, pressure), holder)
-    # Another variable may have the last graph too.
-    freed = min(deletion_of(holder)[1], holder.graph_bytes)
+    commands, freed = emptying_of(holder)
     in_graph = holder.frees - (holder.bytes - holder.graph_bytes)
     if holder.shape is not None and commands == (f"del {holder.expression}",) and in_graph > 0:
         # The code that made a running total or an average still needs it.
         commands, freed = (f"{holder.expression} = {holder.expression}.detach()",), in_graph
-        cure = f"{_graph_cure(holding, pressure)} To free {size(freed)} now, run {in_order(commands)}."
     return Advice(
         "kept-graph",
-        freed if commands and not pressure else holder.graph_bytes,
+        # Another variable may have the last graph too.
+        min(freed, holder.graph_bytes) if commands and not pressure else holder.graph_bytes,
         f"{label(holder)} keeps {whose}.",
-        cure,
+        with_commands(_graph_cure(holding, pressure), commands, freed),
         holder.name,
         holding.kept_at,
         # One step's graph will still be needed.
